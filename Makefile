@@ -6,11 +6,12 @@ VENV ?= .venv
 GPUS = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 FLAGS =
 BIN := $(VENV)/bin
+COMPAT_VENV ?= $(VENV)-compat
 STAGE := $(or $(CARGO_TARGET_DIR),target)/stage
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
-.PHONY: demo test lint build test-rust test-python test-collectives test-packaging wheel bundle bench-replay bench-advise
+.PHONY: demo test lint build test-rust test-python test-collectives test-compat test-packaging wheel bundle bench-replay bench-advise
 .NOTPARALLEL:
 
 demo: $(VENV)/examples.installed
@@ -36,10 +37,14 @@ test-rust: build $(VENV)/tests.installed
 	GPUPOOL_TEST_CUDA_INCLUDE="$(CUDA_INCLUDE)" cargo test --locked --workspace --test headers -- --ignored
 
 test-python: build $(VENV)/tests.installed
-	$(BIN)/python -m pytest -m 'not release and not exhaustive' $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -m 'not release and not exhaustive and not compat' $(PYTEST_FLAGS)
 
 test-collectives: build $(VENV)/tests.installed
 	$(BIN)/python -m pytest tests/test_collectives.py tests/test_collective_faults.py $(PYTEST_FLAGS)
+
+test-compat: $(COMPAT_VENV)/installed
+	$(PYTHON) scripts/stage.py --release
+	$(COMPAT_VENV)/bin/python -m pytest tests/compat $(PYTEST_FLAGS)
 
 test-packaging: $(VENV)/tests.installed
 	$(BIN)/python -m pytest -m release $(PYTEST_FLAGS)
@@ -60,6 +65,11 @@ bundle: $(BIN)/pip
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(COMPAT_VENV)/installed: tests/compat/requirements.txt examples/requirements.txt
+	$(PYTHON) -m venv $(COMPAT_VENV)
+	$(COMPAT_VENV)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
+	touch $@
 
 $(VENV)/%.installed: %/requirements.txt examples/requirements.txt | $(BIN)/pip
 	$(PIP) install --quiet --requirement $<

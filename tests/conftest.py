@@ -38,6 +38,13 @@ def _execute(*command, timeout=120, env=None, cwd=None, stdin="", check=True):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.resolve().is_relative_to(ROOT / "tests/compat") and not item.get_closest_marker("quick"):
+            item.add_marker("compat")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """Keep the caller's pool, login, token, device choice and compile cache out of the tests."""
