@@ -1,10 +1,52 @@
-"""gpupool gives unmodified CUDA programs GPUs from anywhere in a pool.
+"""Views, prepared launches, collectives and graphs for multi-GPU Python, none of which makes the host wait.
 
-Installing this package installs the `gpupool` command and its libraries. Programs need not import it.
+It works on any CUDA driver, with or without `gpupool run`. Importing it loads no driver.
 """
 
-import importlib.metadata
+from gpupool._core import (
+    BoundCopy,
+    BoundKernel,
+    Communicator,
+    CommunicatorError,
+    CudaError,
+    Event,
+    Graph,
+    Stream,
+    View,
+    __version__,
+    as_stream,
+    bind,
+    bind_copy,
+    capture,
+    copy,
+    device_count,
+    empty,
+    group,
+    to_device,
+    view,
+    zeros,
+)
 
-__all__ = ["__version__"]
-
-__version__: str = importlib.metadata.version("gpupool")
+__all__ = [
+    "BoundCopy",
+    "BoundKernel",
+    "Communicator",
+    "CommunicatorError",
+    "CudaError",
+    "Event",
+    "Graph",
+    "Stream",
+    "View",
+    "__version__",
+    "as_stream",
+    "bind",
+    "bind_copy",
+    "capture",
+    "copy",
+    "device_count",
+    "empty",
+    "group",
+    "to_device",
+    "view",
+    "zeros",
+]
