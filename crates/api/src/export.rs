@@ -136,8 +136,9 @@ pub unsafe fn cuGetExportTable(table: *mut *const c_void, id: *const CUuuid) -> 
     let id = unsafe { ffi::put(table, std::ptr::null()).and(ffi::get(id)) }?;
     if id.bytes.starts_with(&ASKED_BY_THE_RUNTIME) {
         say_once(
-            "this program uses NVIDIA's CUDA runtime, which works only with NVIDIA's own driver; \
-             run it with `--route direct` on a machine with an NVIDIA GPU, or use the driver API",
+            "this program carries its own copy of NVIDIA's CUDA runtime (as CuPy does, and nvcc's \
+             programs by default), which works only with NVIDIA's driver; build it with \
+             `nvcc -cudart shared`, or run it with `--route direct` on a machine with an NVIDIA GPU",
         );
     }
     Err(CudaError::NOT_SUPPORTED)
