@@ -14,6 +14,12 @@ pub unsafe fn get<T: Copy>(pointer: *const T) -> CudaResult<T> {
     Ok(unsafe { pointer.read_unaligned() })
 }
 
+/// The value that a call writes through a pointer.
+pub fn made<T: Default>(call: impl FnOnce(*mut T) -> CudaResult<()>) -> CudaResult<T> {
+    let mut value = T::default();
+    call(&raw mut value).map(|()| value)
+}
+
 /// Writes a required output.
 ///
 /// # Safety

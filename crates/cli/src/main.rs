@@ -12,6 +12,7 @@ mod options;
 mod pool;
 mod remote;
 mod run;
+mod tie;
 mod voice;
 
 use std::process::ExitCode;

@@ -2,8 +2,6 @@
 
 use std::ffi::CStr;
 
-use gpupool_api::CudaResult;
-
 pub const NAME: &CStr = c"last";
 /// Lasts as long as its first parameter says. A GPU may sleep twice as long as it is asked to, so
 /// each sleep is for half of what is left. The padding gives the launch a library kernel's size.
@@ -34,9 +32,3 @@ again:
 }
 ";
 pub const PADDING: [u64; 31] = [0; 31];
-
-/// The value that a call writes through its first argument.
-pub fn made<T: Default>(call: impl FnOnce(*mut T) -> CudaResult<()>) -> CudaResult<T> {
-    let mut value = T::default();
-    call(&raw mut value).map(|()| value)
-}

@@ -16,7 +16,9 @@ use std::ptr;
 use std::time::Duration;
 
 use gpupool_node::Installation;
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::Signal;
+
+use crate::tie::tied;
 
 /// A witness that takes longer has been stopped, and is asked no more.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -36,12 +38,8 @@ impl Witness {
         command.arg0(&*NAME.to_string_lossy()).stderr(Stdio::null());
         command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
         // SAFETY: the closure makes only async-signal-safe calls.
-        unsafe {
-            command.pre_exec(|| {
-                block_all_signals()?;
-                Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
-            });
-        }
+        unsafe { command.pre_exec(block_all_signals) };
+        tied(&mut command, Signal::KILL);
         Ok(Self { process: command.spawn()?, line: Some(line) })
     }
 

@@ -28,9 +28,7 @@ pub fn driver() -> Result<&'static Driver> {
 
 /// The value that a call writes through a pointer.
 fn made<T: Default>(call: impl FnOnce(*mut T) -> CudaResult<()>) -> Result<T> {
-    let mut value = T::default();
-    call(&raw mut value)?;
-    Ok(value)
+    Ok(gpupool_api::ffi::made(call)?)
 }
 
 fn size(bytes: u64) -> usize {

@@ -1,18 +1,9 @@
 //! How the pool puts amounts and demands into its messages.
 
 use gpupool_pool::Demand;
+use gpupool_wire::quantity::show_size;
 
 use super::{Millis, Weight, gpus};
-
-pub fn size(bytes: u64) -> String {
-    let (mut amount, mut unit) = (bytes as f64, "B");
-    for larger in ["KiB", "MiB", "GiB", "TiB"] {
-        if amount >= 1024.0 {
-            (amount, unit) = (amount / 1024.0, larger);
-        }
-    }
-    format!("{} {unit}", (amount * 10.0).round() / 10.0)
-}
 
 pub fn span(time: Millis) -> String {
     let (scale, unit) = match time {
@@ -34,7 +25,8 @@ pub fn count(number: usize, noun: &str) -> String {
 /// For example, `2 slices of 1g (model H100)`.
 pub fn demand(demand: &Demand) -> String {
     let number = demand.gpus as usize;
-    let share = [demand.memory_bytes.map(size), demand.compute_percent.map(|it| format!("{it}%"))];
+    let share =
+        [demand.memory_bytes.map(show_size), demand.compute_percent.map(|it| format!("{it}%"))];
     let share = Vec::from_iter(share.into_iter().flatten()).join(" and ");
     let what = match &demand.slice {
         Some(profile) => format!("{} of {profile}", count(number, "slice")),
@@ -43,8 +35,9 @@ pub fn demand(demand: &Demand) -> String {
     };
     let conditions = [
         demand.model.as_ref().map(|model| format!("model {model}")),
-        demand.min_memory_bytes.map(|bytes| format!("at least {}", size(bytes))),
-        (demand.offload_bytes > 0).then(|| format!("{} of offload", size(demand.offload_bytes))),
+        demand.min_memory_bytes.map(|bytes| format!("at least {}", show_size(bytes))),
+        (demand.offload_bytes > 0)
+            .then(|| format!("{} of offload", show_size(demand.offload_bytes))),
         demand.soft.then(|| "software".to_owned()),
     ];
     match Vec::from_iter(conditions.into_iter().flatten()).join(", ") {

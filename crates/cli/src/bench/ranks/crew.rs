@@ -4,19 +4,19 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
 use gpupool_node::Installation;
-use rustix::process::{self, Signal};
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::member::{Hello, Manner, Order, Setup, Work};
 use crate::Failure;
+use crate::tie::tied;
 
 pub const KERNEL_BELOW: &str = "GPUPOOL_NCCL_KERNEL_BELOW";
 pub const PRIORITY: &str = "GPUPOOL_NCCL_PRIORITY";
@@ -63,11 +63,7 @@ impl Crew {
             let mut command = Command::new(installation.command());
             command.args(["bench", "member"]).stdin(OwnedFd::from(theirs)).stdout(io::stderr());
             command.env_remove(KERNEL_BELOW).env_remove(PRIORITY).env_remove(SMS);
-            // SAFETY: the closure makes one system call, and does not allocate.
-            unsafe {
-                command
-                    .pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?))
-            };
+            tied(&mut command, Signal::KILL);
             let (reader, sender) = (BufReader::new(ours.try_clone()?), sender.clone());
             crew.members.push((command.envs(settings.iter().cloned()).spawn()?, ours));
             thread::spawn(move || {

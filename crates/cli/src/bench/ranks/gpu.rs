@@ -3,10 +3,10 @@
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
+use gpupool_api::ffi::made;
 use gpupool_api::*;
 
 use crate::Failure;
-use crate::bench::sleeper::made;
 
 #[derive(Clone, Copy)]
 pub struct Gpu {

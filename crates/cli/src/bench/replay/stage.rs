@@ -4,11 +4,12 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::Mutex;
 use std::{ptr, thread};
 
+use gpupool_api::ffi::made;
 use gpupool_api::*;
 
 use super::script::{Op, Question, Script};
 use crate::Failure;
-use crate::bench::sleeper::{NAME, PADDING, PTX, made};
+use crate::bench::sleeper::{NAME, PADDING, PTX};
 
 /// The smallest block that PyTorch's allocator asks for.
 const ALLOCATION_BYTES: usize = 2 << 20;

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
@@ -19,6 +18,7 @@ use tempfile::TempDir;
 use super::Options;
 use crate::Failure;
 use crate::run::environment::callers_library_path;
+use crate::tie::tied;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// How much of the end of a log is searched for the cause of a failure.
@@ -125,7 +125,7 @@ impl Rig {
         run.stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(File::create(folder.path().join("log"))?);
-        let mut child = tied(&mut run).spawn()?;
+        let mut child = tied(&mut run, Signal::TERM).spawn()?;
         let lines = BufReader::new(child.stdout.take().ok_or("the copy has no output")?);
         Ok(Copy { child, lines, folder })
     }
@@ -193,8 +193,11 @@ impl Node {
         node.args(["node", "--listen", "127.0.0.1:0", "--state"]).arg(state).args(flags);
         node.envs(visible.map(|gpu| ("CUDA_VISIBLE_DEVICES", gpu)));
         node.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?);
-        let mut node =
-            Self { child: tied(&mut node).spawn()?, address: String::new(), token: String::new() };
+        let mut node = Self {
+            child: tied(&mut node, Signal::TERM).spawn()?,
+            address: String::new(),
+            token: String::new(),
+        };
         let mut line = String::new();
         BufReader::new(node.child.stdout.as_mut().ok_or("the node has no output")?)
             .read_line(&mut line)?;
@@ -223,14 +226,6 @@ impl Drop for Node {
             let _ = process::kill_process(Pid::from_child(&self.child), Signal::TERM);
             let _ = self.child.wait();
         }
-    }
-}
-
-/// Has the child end, and clean up, when this process does.
-fn tied(command: &mut Command) -> &mut Command {
-    // SAFETY: the closure makes one system call, and does not allocate.
-    unsafe {
-        command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?))
     }
 }
 

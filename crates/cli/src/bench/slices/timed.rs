@@ -4,10 +4,11 @@
 use std::time::Duration;
 use std::{ptr, thread};
 
+use gpupool_api::ffi::made;
 use gpupool_api::{CUstream, CudaResult, Driver};
 
 use crate::Failure;
-use crate::bench::sleeper::{self, made};
+use crate::bench::sleeper;
 
 const STEPS: u32 = 10;
 /// Eight such blocks fill an SM, so the grid fills 28: a quarter of an A100.
