@@ -16,6 +16,7 @@ mod context;
 mod crossing;
 mod device;
 mod event;
+mod finder;
 mod forward;
 mod graph;
 mod green;

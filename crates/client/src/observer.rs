@@ -12,6 +12,7 @@ use gpupool_wire::observation::now;
 use gpupool_wire::observation::tally::{Holder, Tally};
 use gpupool_wire::session::{Id, Keep, Placement, Work};
 
+use crate::finder;
 use crate::handles::mint;
 use crate::session::Session;
 use crate::stream::Stream;
@@ -19,6 +20,7 @@ use crate::stream::Stream;
 struct Observer {
     tally: Option<&'static Tally>,
     journal: Option<Journal>,
+    finds_lines: bool,
     holder: OnceLock<Option<&'static Holder>>,
 }
 
@@ -38,6 +40,7 @@ static OBSERVER: LazyLock<Option<Observer>> = LazyLock::new(|| {
     (tally.is_some() || journal.is_some()).then(|| Observer {
         tally,
         journal,
+        finds_lines: asked.finds_lines,
         holder: OnceLock::new(),
     })
 });
@@ -197,6 +200,11 @@ fn end(index: usize, name: &'static str, is_local: bool, start: i64) {
             stream,
             event,
         });
+    }
+    if let Some(tally) =
+        tally().filter(|_| is_host_wait && OBSERVER.as_ref().is_some_and(|it| it.finds_lines))
+    {
+        finder::count(&tally.sites, name, waited_nanoseconds.unsigned_abs());
     }
 }
 

@@ -14,6 +14,7 @@ mod report;
 pub mod route;
 pub mod scratch;
 mod source;
+mod wait_sites;
 pub mod witness;
 
 use std::ffi::OsString;

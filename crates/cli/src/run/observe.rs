@@ -16,8 +16,8 @@ use gpupool_wire::observation::{MAX_ADDED_RTT, Observation};
 use gpupool_wire::telemetry::Usage;
 
 use super::scratch::Scratch;
-use super::{recording, report};
-use crate::{Failure, quantity};
+use super::{recording, report, wait_sites};
+use crate::{Failure, quantity, voice};
 
 #[derive(clap::Args)]
 #[group(id = "observe")]
@@ -25,7 +25,7 @@ pub struct Options {
     /// Add this much to every round trip to the worker, such as 100us, to try a program at a distance
     #[arg(long, value_name = "DURATION", value_parser = added_rtt)]
     add_rtt: Option<Duration>,
-    /// Write counts of launches, waits and round trips, and which calls waited, as JSON
+    /// Write counts of launches, waits and round trips, and which calls and lines of Python waited, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Write the calls and the devices' work as a Chrome trace, for Perfetto and `gpupool advise`
@@ -111,6 +111,7 @@ impl Observer {
     pub fn start(options: &Options, scratch: &Scratch) -> Result<Self, Failure> {
         let mut observation = Observation {
             added_rtt: options.add_rtt.unwrap_or_default(),
+            finds_lines: options.report.is_some(),
             ..Observation::default()
         };
         let report = options.report.as_deref().map(Output::open).transpose()?;
@@ -150,7 +151,9 @@ impl Observer {
             elapsed: self.started.elapsed(),
         };
         let reported = self.report.zip(self.tally).map_or(Ok(()), |(output, tally)| {
-            output.fill(|out| writeln!(out, "{:#}", report::summarise(tally, &setting)))
+            let sites = wait_sites::rows(&tally.sites);
+            wait_sites::table(&sites).inspect(|table| voice::say(table));
+            output.fill(|out| writeln!(out, "{:#}", report::summarise(tally, &sites, &setting)))
         });
         let peak = self.tally.map_or(0, |tally| tally.device_bytes_peak.load(Ordering::Relaxed));
         let journal = self.recording.zip(self.observation.journal);

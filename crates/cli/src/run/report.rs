@@ -11,6 +11,8 @@ use gpupool_wire::session::Placement;
 use gpupool_wire::telemetry::Usage;
 use serde_json::{Value, json};
 
+use super::wait_sites;
+
 /// Rises when a key is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
 
@@ -50,7 +52,7 @@ fn describe_offload(placement: Placement) -> Value {
     })
 }
 
-pub fn summarise(tally: &Tally, setting: &Setting) -> Value {
+pub fn summarise(tally: &Tally, sites: &[wait_sites::Row], setting: &Setting) -> Value {
     let total = |field: fn(&CallTally) -> &AtomicU64| {
         tally.calls.iter().map(|call| read(field(call))).sum::<u64>()
     };
@@ -90,5 +92,6 @@ pub fn summarise(tally: &Tally, setting: &Setting) -> Value {
         "offload": offload.map(describe_offload),
         "telemetry": Vec::from_iter(setting.usage.iter().map(|it| it.as_ref().map(telemetry))),
         "waits": Vec::from_iter(waited.into_iter().map(describe)),
+        "wait_sites": sites,
     })
 }

@@ -4,6 +4,7 @@
 //! process has written is there even if it is killed.
 
 pub mod journal;
+pub mod sites;
 pub mod tally;
 
 use std::path::PathBuf;
@@ -20,6 +21,8 @@ pub struct Observation {
     pub added_rtt: Duration,
     pub tally: Option<PathBuf>,
     pub journal: Option<PathBuf>,
+    /// Whether the tally is to have the line of Python behind each host wait, which takes time to find.
+    pub finds_lines: bool,
 }
 
 /// Nanoseconds on a clock that all processes of this machine share.

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::{Pid, getpid, test_kill_process};
 
+use super::sites::Sites;
 use crate::MAX_PARTS;
 use crate::session::Placement;
 
@@ -33,6 +34,7 @@ pub struct Tally {
     holders: [Holder; HOLDERS],
     /// By row of the API table.
     pub calls: [CallTally; CALLS],
+    pub sites: Sites,
 }
 
 #[repr(C)]
