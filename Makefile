@@ -9,9 +9,12 @@ BIN := $(VENV)/bin
 COMPAT_VENV ?= $(VENV)-compat
 STAGE := $(or $(CARGO_TARGET_DIR),target)/stage
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
+CONDA := $(shell command -v micromamba || command -v conda)
+POCL = $(abspath $(VENV))/pocl
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
-.PHONY: demo test lint build test-rust test-python test-collectives test-compat test-packaging wheel bundle bench-replay bench-advise
+.PHONY: demo test lint build test-rust test-python test-collectives test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels
 .NOTPARALLEL:
 
 demo: $(VENV)/examples.installed
@@ -56,6 +59,16 @@ bench-replay:
 bench-advise:
 	$(PYTHON) scripts/stage.py --release
 	$(PYTHON) scripts/bench_advise.py $(FLAGS)
+
+# Debian 12's PoCL is much slower than conda-forge's, so it is the second choice.
+bench-kernels: $(VENV)/scripts.installed
+ifdef CONDA
+	test -d $(POCL) || $(CONDA) create --quiet --yes --prefix $(POCL) --channel conda-forge pocl-cpu=7.1
+else
+	$(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends pocl-opencl-icd
+endif
+	$(PYTHON) scripts/stage.py --release
+	$(if $(CONDA),OCL_ICD_VENDORS=$(POCL)/etc/OpenCL/vendors) $(BIN)/python scripts/bench_kernels.py $(FLAGS)
 
 wheel: $(BIN)/pip
 	$(PIP) wheel --no-deps --wheel-dir dist .

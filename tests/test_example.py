@@ -48,4 +48,5 @@ def test_a_library_that_links_nvjitlink_still_loads(prefix, execute, tmp_path, m
 def test_bench_kernels_checks_the_device_against_rust(gpupool, execute):
     found = json.loads(execute(gpupool, "bench", "kernels", "--size", 37, "--json").stdout)
     assert "software" in found["device"]
-    assert [kernel["name"] for kernel in found["kernels"] if kernel["ratio"] > 0] == ["sweep", "norm", "jacobi"]
+    names = [kernel["name"] for kernel in found["kernels"] if kernel["ratio"] > 0]
+    assert names == ["sweep", "norm", "jacobi", "matmul", "histogram", "nbody"]

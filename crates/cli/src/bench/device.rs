@@ -1,6 +1,7 @@
 //! The software device, used as any CUDA program would use it.
 
 use std::ffi::{CStr, CString, c_char};
+use std::marker::PhantomData;
 use std::path::Path;
 use std::ptr;
 
@@ -14,19 +15,32 @@ pub struct Device {
     pub name: String,
 }
 
-/// A C-contiguous array of doubles in device memory, which lasts as long as the process.
-pub struct Array {
+/// A number, of which any bits are a valid value.
+pub trait Element: Copy + Default {}
+impl Element for u8 {}
+impl Element for u32 {}
+impl Element for f32 {}
+impl Element for f64 {}
+
+/// A C-contiguous array in device memory, which lasts as long as the process.
+pub struct Array<T> {
     address: u64,
     shape: Vec<u64>,
+    element: PhantomData<T>,
 }
 
-impl Array {
+pub trait Argument {
+    fn parameters(&self) -> Vec<u64>;
+}
+
+impl<T> Argument for Array<T> {
     /// The parameters that Numba makes of an array: two null pointers, the count and the size of
     /// its elements, its address, its shape and its strides.
     fn parameters(&self) -> Vec<u64> {
         let elements_from = |axis: usize| self.shape[axis..].iter().product::<u64>();
-        let strides = (1..=self.shape.len()).map(|axis| 8 * elements_from(axis));
-        let head = [0, 0, elements_from(0), 8, self.address];
+        let size = size_of::<T>() as u64;
+        let strides = (1..=self.shape.len()).map(|axis| size * elements_from(axis));
+        let head = [0, 0, elements_from(0), size, self.address];
         head.into_iter().chain(self.shape.iter().copied()).chain(strides).collect()
     }
 }
@@ -74,18 +88,22 @@ impl Device {
         attempt("load a kernel", loaded).map(|()| kernel)
     }
 
-    pub fn upload(&self, values: &[f64], shape: &[u64]) -> Result<Array, Failure> {
+    pub fn upload<T: Element>(&self, values: &[T], shape: &[u64]) -> Result<Array<T>, Failure> {
         let (mut address, bytes) = (0, size_of_val(values));
         // SAFETY: `address` is a live local, and `values` has that many bytes.
         let copied = unsafe {
             (self.cuda.cuMemAlloc_v2(&raw mut address, bytes))
                 .and_then(|()| self.cuda.cuMemcpyHtoD_v2(address, values.as_ptr().cast(), bytes))
         };
-        attempt("fill an array", copied).map(|()| Array { address, shape: shape.to_vec() })
+        attempt("fill an array", copied).map(|()| Array {
+            address,
+            shape: shape.to_vec(),
+            element: PhantomData,
+        })
     }
 
-    pub fn download(&self, array: &Array) -> Result<Vec<f64>, Failure> {
-        let mut values = vec![0.0; array.shape.iter().product::<u64>().try_into()?];
+    pub fn download<T: Element>(&self, array: &Array<T>) -> Result<Vec<T>, Failure> {
+        let mut values = vec![T::default(); array.shape.iter().product::<u64>().try_into()?];
         let bytes = size_of_val(&values[..]);
         // SAFETY: `values` has that many bytes.
         let copied =
@@ -101,7 +119,7 @@ impl Device {
         &self,
         kernel: CUfunction,
         [[columns, rows], [width, height]]: [[u32; 2]; 2],
-        arrays: &[&Array],
+        arrays: &[&dyn Argument],
         repeats: u32,
     ) -> Result<(), Failure> {
         let mut words: Vec<_> = arrays.iter().flat_map(|array| array.parameters()).collect();

@@ -1,6 +1,5 @@
 //! `gpupool bench`: measurements, each beside a baseline from the same run.
 
-mod baseline;
 pub mod calls;
 mod collectives;
 mod device;
@@ -26,7 +25,7 @@ pub enum Bench {
     Overlap(overlap::Options),
     #[command(hide = true)]
     Member,
-    /// Time Numba's Jacobi kernels on the software device, against the same loops in Rust
+    /// Time five Numba kernels on the software device, against the same work in plain Rust
     Kernels(kernels::Options),
     /// Time a manager's grants among simulated nodes, against a bare request and a bare fsync
     Leases(leases::Options),

@@ -68,7 +68,7 @@ pub fn play(workload: Workload, rounds: u32) -> Result<(), Failure> {
     let device = Device::load("libcuda.so.1".as_ref())?;
     let kernel = device.kernel(include_str!("increment.ptx"))?;
     let count = ARRAY_BYTES / 8;
-    let zeros = vec![0.0; count as usize];
+    let zeros = vec![0.0_f64; count as usize];
     let upload = |_| device.upload(&zeros, &[count.into()]);
     let arrays = (0..ARRAYS).map(upload).collect::<Result<Vec<_>, _>>()?;
     let mut uses = [0.0; ARRAYS];
