@@ -4,7 +4,7 @@
 //! count of elements, which tests bounds and alignment at once. For global memory the range is the
 //! one that the same instruction used last; the run time finds another, or the fault, on a miss.
 //!
-//! A span's accesses at a near stride are checked at their two ends, and their addresses are then
+//! A span's accesses at a stride are checked at their two ends, and their addresses are then
 //! made from the very same first address and stride. So no mistake about a value's shape can let
 //! a kernel out of its memory.
 
@@ -55,12 +55,14 @@ impl Emitter<'_, '_> {
         let members: Vec<_> = members.collect();
         let Some(&(place, size, request)) = members.first() else { return };
         let operand = self.node(group[0]).args()[0];
-        let stride = self.shape(operand).near().unwrap_or(0);
+        // Inside a loop over lanes, a check is for one thread.
+        let shape = if self.lane.is_some() { Shape::UNIFORM } else { self.shape(operand) };
         let address = self.get(operand);
         let offsets = members.iter().map(|(place, ..)| place.offset);
         let (low, high) =
             offsets.fold((place.offset, place.offset), |(l, h), o| (l.min(o), h.max(o)));
-        let (from, to) = if stride < 0 { (high, low) } else { (low, high) };
+        let (from, to) =
+            if matches!(shape, Shape::Stride(..0)) { (high, low) } else { (low, high) };
         let (size, shift) = (i64::from(size), i64::from(size.ilog2()));
 
         let start = self.displaced(address, from);
@@ -79,18 +81,40 @@ impl Emitter<'_, '_> {
         };
         let first = self.b.ins().rotr_imm_u(relative, shift);
         let mut conditions = vec![self.b.ins().icmp(IntCC::UnsignedLessThan, first, count)];
-        if stride % size != 0 {
-            conditions.push(self.b.ins().icmp_imm_s(IntCC::Equal, self.further, 0));
-        }
-        if stride != 0 || from != to {
-            let last = self.b.ins().iadd_imm_s(first, i64::from(to - from) / size);
-            let last = self.step(last, self.further, stride / size);
-            conditions.push(self.b.ins().icmp(IntCC::UnsignedLessThan, last, count));
-        }
+        let mut ends = Vec::new();
+        let other = self.b.ins().iadd_imm_s(first, i64::from(to - from) / size);
+        let stride = if let Shape::Stride(stride) = shape {
+            if stride % size != 0 {
+                conditions.push(self.b.ins().icmp_imm_s(IntCC::Equal, self.further, 0));
+            }
+            if stride != 0 || from != to {
+                ends.push(self.step(other, self.further, stride / size));
+            }
+            self.int(I64, stride)
+        } else {
+            // The stride must be whole elements, and too short to wrap around within a span.
+            let stride = self.long_stride(operand);
+            let biased = self.b.ins().iadd_imm_s(stride, 1 << 30);
+            let biased = self.b.ins().rotr_imm_u(biased, shift);
+            conditions.push(self.b.ins().icmp_imm_u(
+                IntCC::UnsignedLessThan,
+                biased,
+                (1 << 31) / size - 1,
+            ));
+            let elements = self.b.ins().sshr_imm_u(stride, shift);
+            ends.push(self.step_by(first, self.further, elements));
+            if from != to {
+                ends.extend([other, self.step_by(other, self.further, elements)]);
+            }
+            stride
+        };
+        conditions.extend(
+            ends.into_iter().map(|end| self.b.ins().icmp(IntCC::UnsignedLessThan, end, count)),
+        );
         self.unless(&conditions, |this| {
             for (place, _, request) in members {
-                let operands = [this.displaced(address, place.offset), this.int(I64, stride)];
-                this.request(request, operands);
+                let first = this.displaced(address, place.offset);
+                this.request(request, [first, stride]);
             }
         });
     }
@@ -102,7 +126,7 @@ impl Emitter<'_, '_> {
 
     /// Where the current thread's access goes on the host: an address and an offset.
     pub(super) fn host_address(&mut self, operand: Value, place: Place) -> (clif::Value, i32) {
-        let strided = self.lane.zip(self.shape(operand).near());
+        let strided = self.lane.filter(|_| self.shape(operand).is_regular());
         let address = if strided.is_some() { self.firsts[&operand] } else { self.get(operand) };
         let (address, offset) = match self.type_of(operand) {
             I64 => (address, place.offset),
@@ -120,7 +144,9 @@ impl Emitter<'_, '_> {
             }
         };
         let address = origin.map_or(address, |origin| self.b.ins().iadd(origin, address));
-        (strided.map_or(address, |(lane, stride)| self.step(address, lane, stride)), offset)
+        let Some(lane) = strided else { return (address, offset) };
+        let stride = self.long_stride(operand);
+        (self.step_by(address, lane, stride), offset)
     }
 
     pub(super) fn exact_address(&mut self, operand: Value, place: Place) -> clif::Value {

@@ -4,22 +4,26 @@ use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I16, I32, I64};
-use cranelift_codegen::ir::{self as clif, BlockArg, InstBuilder, JumpTableData, TrapCode};
+use cranelift_codegen::ir::{self as clif, BlockArg, InstBuilder, JumpTableData};
 
 use super::Emitter;
+use super::fallback::Resume;
 use super::lanes::Work;
 use super::value::{FIXED, OWN};
+use super::vector::WIDTH;
 use crate::artifact::{Exit, Wait};
 use crate::ir::{BlockId, End, Op, Value, small};
-use crate::passes::shape::{Guard, Shape};
+use crate::passes::handover;
+use crate::passes::shape::{Shape, Spans};
 use crate::runtime::{Context, Coordinates, MAX_CARRIED, Record};
 
 impl Emitter<'_, '_> {
     pub(super) fn run_threads(&mut self, first: clif::Value, end: clif::Value) {
-        let plan = self.plan;
-        let blocks = &plan.segments.blocks[self.segment];
-        let head = self.b.create_block();
+        let root = self.plan.segments.blocks[self.segment][0];
+        let [head, after, done] = [(); 3].map(|()| self.b.create_block());
         self.thread = self.b.append_block_param(head, I64);
+        let following = self.b.append_block_param(after, I64);
+        self.b.append_block_param(self.next, I32);
         let no_exit = self.int(I32, -1);
         self.set_field(offset_of!(Context, last_exit), no_exit);
         let zero = self.int(I64, 0);
@@ -27,35 +31,88 @@ impl Emitter<'_, '_> {
         self.b.ins().jump(head, &[first.into()]);
 
         self.b.switch_to_block(head);
-        for (index, &value) in plan.storage.carried[self.segment].iter().enumerate() {
-            let carried = self.field(self.type_of(value), offset_of!(Context, carried) + 8 * index);
-            self.firsts.insert(value, carried);
+        self.further = zero;
+        self.prepare_all();
+        if let Some(spans) = self.spans {
+            self.start_span(spans, root, end);
         }
-        blocks.iter().flat_map(|&id| plan.graph.function.uses(id)).for_each(|v| self.prepare(v));
-        self.further = self.measure_span(end);
-        if plan.spans[self.segment].is_some() {
-            // Without a use here, Cranelift would work this out again on each path that needs it.
-            self.set_field(offset_of!(Context, anchor), self.further);
-        }
-        let params = self.held_params(blocks[0]);
+        self.create_blocks();
+        let params = self.held_params(root);
         let arguments: Vec<BlockArg> =
             params.iter().map(|&phi| self.load_slot(phi).into()).collect();
-        for &id in blocks {
-            let block = self.b.create_block();
-            for phi in self.held_params(id) {
-                let param = self.b.append_block_param(block, plan.graph.function.nodes[phi].ty);
-                self.firsts.insert(phi, param);
-            }
-            self.blocks.insert(id, block);
+        self.b.ins().jump(self.blocks[&root], &arguments);
+        self.write_blocks();
+        let next = self.finish_span();
+        self.b.ins().jump(after, &[next.into()]);
+        if let Some(spans) = self.spans.filter(|spans| spans.speculates) {
+            self.run_alone(spans, after);
         }
-        self.b.ins().jump(self.blocks[&blocks[0]], &arguments);
-        blocks.iter().for_each(|&id| self.block(id));
-        self.finish_span(head, first, end);
+
+        self.b.switch_to_block(after);
+        let more = self.b.ins().icmp(IntCC::UnsignedLessThan, following, end);
+        self.b.ins().brif(more, head, &[following.into()], done, &[]);
+        self.b.switch_to_block(done);
+        let count = if self.exits.len() > 1 {
+            let count = self.record_count();
+            self.b.ins().ireduce(I32, count)
+        } else {
+            let (index, only) = (self.int(I64, 0), self.int(I32, 0));
+            self.record(index, first, only);
+            self.int(I32, 1)
+        };
+        self.b.ins().return_(&[count]);
 
         self.b.switch_to_block(self.stop);
         self.b.set_cold_block(self.stop);
         let none = self.int(I32, 0);
         self.b.ins().return_(&[none]);
+    }
+
+    /// Reads what the group carries, and prepares the floating values.
+    pub(super) fn prepare_all(&mut self) {
+        let plan = self.plan;
+        for (index, &value) in plan.storage.carried[self.segment].iter().enumerate() {
+            let carried = self.field(self.type_of(value), offset_of!(Context, carried) + 8 * index);
+            self.firsts.insert(value, carried);
+        }
+        let blocks = plan.segments.blocks[self.segment].iter();
+        blocks.flat_map(|&id| plan.graph.function.uses(id)).for_each(|v| self.prepare(v));
+    }
+
+    fn start_span(&mut self, spans: &Spans, root: BlockId, end: clif::Value) {
+        self.further = self.measure_span(spans, end);
+        if !spans.speculates {
+            // Without a use here, Cranelift would work this out again on each path that needs it.
+            return self.set_field(offset_of!(Context, anchor), self.further);
+        }
+        // The second form takes what does not fill a vector.
+        let long =
+            self.b.ins().icmp_imm_u(IntCC::UnsignedGreaterThanOrEqual, self.further, WIDTH - 1);
+        let count = self.b.ins().iadd_imm_s(self.further, 1);
+        let whole = self.b.ins().band_imm_s(count, -WIDTH);
+        let whole = self.b.ins().iadd_imm_s(whole, -1);
+        self.further = self.b.ins().select(long, whole, self.further);
+        self.set_field(offset_of!(Context, anchor), self.further);
+        let short = self.retreat(Resume::Start(root));
+        self.require(long, short);
+    }
+
+    pub(super) fn create_blocks(&mut self) {
+        for &id in &self.plan.segments.blocks[self.segment] {
+            let block = self.b.create_block();
+            for phi in self.held_params(id) {
+                let ty = self.type_of(phi);
+                self.firsts.insert(phi, self.b.append_block_param(block, ty));
+                if self.shape(phi) == Shape::Affine {
+                    self.strides.insert(phi, self.b.append_block_param(block, ty));
+                }
+            }
+            self.blocks.insert(id, block);
+        }
+    }
+
+    pub(super) fn write_blocks(&mut self) {
+        self.plan.segments.blocks[self.segment].iter().for_each(|&id| self.block(id));
     }
 
     /// The parameters of a block that are held in registers.
@@ -68,87 +125,38 @@ impl Emitter<'_, '_> {
         self.shape(phi) != Shape::Varying && !self.plan.storage.carried[self.segment].contains(&phi)
     }
 
-    /// How many threads after the first can run in step with it.
-    fn measure_span(&mut self, end: clif::Value) -> clif::Value {
-        let Some(spans) = &self.plan.spans[self.segment] else { return self.int(I64, 0) };
-        let left = self.b.ins().isub(end, self.thread);
-        let mut further = self.b.ins().iadd_imm_s(left, -1);
-        if spans.within_plane {
-            let row = self.coordinate(offset_of!(Coordinates, rest_of_row));
-            let mut rest = row;
-            if !spans.within_row {
-                rest = self.coordinate(offset_of!(Coordinates, rest_of_plane));
-                for &pitch in &spans.pitches {
-                    let width = self.field(I32, offset_of!(Context, block_size));
-                    let fits = self.b.ins().icmp_imm_u(IntCC::Equal, width, i64::from(pitch));
-                    rest = self.b.ins().select(fits, rest, row);
-                }
-            }
-            let rest = self.widen(rest);
-            further = self.b.ins().umin(further, rest);
-        }
-        for guard in &spans.guards {
-            let allowed = self.allowance(guard);
-            further = self.b.ins().umin(further, allowed);
-        }
-        further
-    }
-
-    /// How many steps a guarded value can take and stay on its side of the threshold.
-    fn allowance(&mut self, guard: &Guard) -> clif::Value {
-        let value = self.early(guard.value);
-        let ty = self.type_of(guard.value);
-        let mut threshold = self.int(ty, guard.offset);
-        if let Some(bound) = guard.bound {
-            let bound = self.early(bound);
-            threshold = self.b.ins().iadd(bound, threshold);
-        }
-        let room = if guard.stride > 0 {
-            let last = self.b.ins().iadd_imm_s(threshold, -1);
-            self.b.ins().isub(last, value)
-        } else {
-            self.b.ins().isub(value, threshold)
-        };
-        let mut room = self.widen(room);
-        if guard.bits < ty.bits() {
-            room = self.b.ins().band_imm_s(room, !(-1i64 << guard.bits));
-        }
-        match guard.stride.unsigned_abs() {
-            step if step.is_power_of_two() => {
-                self.b.ins().ushr_imm_u(room, i64::from(step.ilog2()))
-            }
-            step => self.b.ins().udiv_imm_u(room, step.cast_signed()),
-        }
-    }
-
     fn block(&mut self, id: BlockId) {
         let plan = self.plan;
         let function = &plan.graph.function;
         let block = &function.blocks[id];
         self.b.switch_to_block(self.blocks[&id]);
         self.nearby.clear();
-        let in_step = plan.spans[self.segment].is_some();
+        for phi in block.params.iter().filter(|phi| self.variables.contains_key(phi)) {
+            self.b.def_var(self.variables[phi], self.firsts[phi]);
+        }
         let checks = self.group_checks(&block.body);
         let mut work = Work::default();
         for &value in block.params.iter().chain(&block.body) {
             let phi = function.nodes[value].op == Op::Phi;
-            // A parameter that only other segments give is in its slot already.
-            let saved =
-                plan.storage.slots.contains_key(&value) && !(phi && plan.segments.is_entered(id));
+            let slot = plan.storage.slots.get(&value);
             if self.shape(value) == Shape::Varying {
                 work.operations.extend((!phi).then_some(value));
-                work.saves.extend((saved && !phi).then_some((value, value)));
+                work.saves.extend((slot.is_some() && !phi).then_some((value, value)));
                 continue;
             } else if let Some(group) = checks.get(&value) {
                 self.check(group);
             } else if !self.firsts.contains_key(&value) {
-                let result = self.operation(value);
-                self.firsts.extend(result.map(|result| (value, result)));
+                self.test(value, id);
+                if let Some(result) = self.operation(value) {
+                    self.define(value, result);
+                }
             }
-            match (saved, in_step) {
-                (true, true) => work.saves.push((value, value)),
-                (true, false) => self.save(&[(value, value)]),
-                _ => {}
+            // A parameter that only other segments give is in its slot already.
+            if slot.is_some_and(|slot| slot.outlives) && !(phi && plan.segments.is_entered(id)) {
+                match self.spans {
+                    Some(_) => work.saves.push((value, value)),
+                    None => self.save(&[(value, value)]),
+                }
             }
         }
         if let End::Jump(to, arguments) = &block.end {
@@ -158,41 +166,68 @@ impl Emitter<'_, '_> {
                 plan.storage.slots.contains_key(phi) && (leaves || !self.is_held(*phi))
             }));
         }
-        if in_step {
-            self.for_each_lane(&work)
-        } else {
-            self.save(&work.moves)
+        match block.end {
+            _ if self.spans.is_none() => self.save(&work.moves),
+            End::Branch(condition, to) if self.shape(condition) != Shape::UNIFORM => {
+                let ayes = self.b.declare_var(I32);
+                self.for_each_lane(&Work { vote: Some((condition, ayes)), ..work });
+                let ayes = self.b.use_var(ayes);
+                return self.branch_if_agreed(id, ayes, to);
+            }
+            _ => self.for_each_lane(&work),
         }
         self.end(id);
     }
 
-    fn end(&mut self, id: BlockId) {
+    fn branch_if_agreed(&mut self, id: BlockId, ayes: clif::Value, [taken, other]: [BlockId; 2]) {
+        self.require(ayes, self.blocks[&other]);
+        let (ayes, split) = (self.widen(ayes), self.retreat(Resume::End(id)));
+        let all = self.b.ins().icmp(IntCC::UnsignedGreaterThan, ayes, self.further);
+        self.b.ins().brif(all, self.blocks[&taken], &[], split, &[]);
+    }
+
+    /// Jumps to a block of this segment.
+    pub(super) fn enter(&mut self, to: BlockId, arguments: &[Value]) {
+        let mut held = Vec::<BlockArg>::new();
+        for (&phi, &argument) in self.plan.graph.function.blocks[to].params.iter().zip(arguments) {
+            if self.is_held(phi) {
+                held.push(self.get(argument).into());
+            }
+            if self.shape(phi) == Shape::Affine {
+                held.push(self.stride(argument).into());
+            }
+        }
+        self.b.ins().jump(self.blocks[&to], &held);
+    }
+
+    /// Jumps to the block at the index, or to the last one.
+    pub(super) fn switch(&mut self, index: clif::Value, targets: &[clif::Block]) {
+        let calls: Vec<_> = targets.iter().map(|&to| self.b.func.dfg.block_call(to, &[])).collect();
+        let (listed, beyond) = calls.split_at(calls.len() - 1);
+        let table = self.b.create_jump_table(JumpTableData::new(beyond[0], listed));
+        self.b.ins().br_table(index, table);
+    }
+
+    pub(super) fn end(&mut self, id: BlockId) {
         let plan = self.plan;
         match &plan.graph.function.blocks[id].end {
             End::Jump(to, arguments) if plan.segments.of_block[*to] == self.segment => {
-                let pairs = plan.graph.function.blocks[*to].params.iter().zip(arguments);
-                let held: Vec<_> = pairs.filter(|(phi, _)| self.is_held(**phi)).collect();
-                let held: Vec<BlockArg> = held.iter().map(|(_, v)| self.get(**v).into()).collect();
                 if *to <= id {
                     self.burn_fuel();
                 }
-                self.b.ins().jump(self.blocks[to], &held);
+                self.enter(*to, arguments);
             }
-            End::Jump(to, arguments) => self.exit(Wait::Join, Some(*to), arguments),
+            End::Jump(to, _) => self.exit(id, Wait::Join, Some(*to)),
             End::Branch(condition, [taken, other]) => {
                 let condition = self.get(*condition);
                 self.b.ins().brif(condition, self.blocks[taken], &[], self.blocks[other], &[]);
             }
             End::Switch(index, targets) => {
                 let index = self.get(*index);
-                let call = |to| self.b.func.dfg.block_call(self.blocks[to], &[]);
-                let calls: Vec<_> = targets.iter().map(call).collect();
-                let (listed, beyond) = calls.split_at(calls.len() - 1);
-                let table = self.b.create_jump_table(JumpTableData::new(beyond[0], listed));
-                self.b.ins().br_table(index, table);
+                self.switch(index, &Vec::from_iter(targets.iter().map(|to| self.blocks[to])));
             }
-            End::Suspend(wait, resume) => self.exit(*wait, Some(*resume), &[]),
-            End::Leave(wait) => self.exit(*wait, None, &[]),
+            End::Suspend(wait, resume) => self.exit(id, *wait, Some(*resume)),
+            End::Leave(wait) => self.exit(id, *wait, None),
         }
     }
 
@@ -231,15 +266,11 @@ impl Emitter<'_, '_> {
         self.b.switch_to_block(after);
     }
 
-    fn exit(&mut self, wait: Wait, to: Option<BlockId>, arguments: &[Value]) {
+    fn exit(&mut self, from: BlockId, wait: Wait, to: Option<BlockId>) {
         let plan = self.plan;
         let resume = to.map_or(0, |to| plan.segments.of_block[to]);
-        let params = to.map_or(&[][..], |to| &plan.graph.function.blocks[to].params);
-        let given = |value: &Value| {
-            params.iter().position(|phi| phi == value).map_or(*value, |index| arguments[index])
-        };
-        let carried: Vec<_> =
-            to.iter().flat_map(|_| &plan.storage.carried[resume]).map(given).collect();
+        let carried =
+            handover::carried_out(&plan.graph, &plan.segments, &plan.storage.carried, from);
         let number =
             *self.exit_numbers.entry((wait, resume, carried.clone())).or_insert_with(|| {
                 self.exits.push(Exit { wait, resume, carried: carried.len() });
@@ -255,15 +286,11 @@ impl Emitter<'_, '_> {
         self.b.ins().jump(self.next, &[number.into()]);
     }
 
-    fn finish_span(&mut self, head: clif::Block, first: clif::Value, end: clif::Value) {
-        let exit = self.b.append_block_param(self.next, I32);
+    /// Records the exit that the span took, and gives the thread after it.
+    pub(super) fn finish_span(&mut self) -> clif::Value {
+        let exit = self.b.block_params(self.next)[0];
         self.b.switch_to_block(self.next);
-        if self.exits.is_empty() {
-            self.b.ins().trap(TrapCode::unwrap_user(1));
-            return;
-        }
-        let branching = self.exits.len() > 1;
-        if branching {
+        if self.exits.len() > 1 {
             let last = self.fresh_field(I32, offset_of!(Context, last_exit));
             let same = self.b.ins().icmp(IntCC::Equal, exit, last);
             let (differs, after) = (self.b.create_block(), self.b.create_block());
@@ -278,20 +305,7 @@ impl Emitter<'_, '_> {
             self.b.switch_to_block(after);
         }
         let last = self.b.ins().iadd(self.thread, self.further);
-        let next = self.b.ins().iadd_imm_s(last, 1);
-        let more = self.b.ins().icmp(IntCC::UnsignedLessThan, next, end);
-        let done = self.b.create_block();
-        self.b.ins().brif(more, head, &[next.into()], done, &[]);
-        self.b.switch_to_block(done);
-        let count = if branching {
-            let count = self.record_count();
-            self.b.ins().ireduce(I32, count)
-        } else {
-            let (index, only) = (self.int(I64, 0), self.int(I32, 0));
-            self.record(index, first, only);
-            self.int(I32, 1)
-        };
-        self.b.ins().return_(&[count]);
+        self.b.ins().iadd_imm_s(last, 1)
     }
 
     fn record_count(&mut self) -> clif::Value {

@@ -7,7 +7,9 @@
 
 mod access;
 mod atomic;
+mod fallback;
 mod flow;
+mod guard;
 mod lanes;
 mod value;
 mod vector;
@@ -20,13 +22,14 @@ use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{self as clif, AbiParam, InstBuilder, MemFlagsData, Signature};
 use cranelift_codegen::isa::{CallConv, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
-use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
+use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 use rustc_hash::FxHashMap;
 
 use crate::CompileError;
 use crate::artifact::Exit;
 use crate::ir::{BlockId, Value, small};
 use crate::passes::Plan;
+use crate::passes::shape::Spans;
 use crate::runtime::Context;
 
 static HOST: LazyLock<Result<OwnedTargetIsa, String>> = LazyLock::new(|| {
@@ -138,6 +141,7 @@ impl Assembler {
             let mut emitter = Emitter {
                 plan,
                 segment,
+                spans: plan.spans[segment].as_ref(),
                 context,
                 thread,
                 further: thread,
@@ -151,6 +155,9 @@ impl Assembler {
                 next: b.create_block(),
                 blocks: FxHashMap::default(),
                 firsts: FxHashMap::default(),
+                strides: FxHashMap::default(),
+                variables: FxHashMap::default(),
+                retreats: Vec::new(),
                 nearby: FxHashMap::default(),
                 lane: None,
                 exits: Vec::new(),
@@ -168,6 +175,8 @@ struct Emitter<'a, 'f> {
     b: &'a mut FunctionBuilder<'f>,
     plan: &'a Plan,
     segment: usize,
+    /// `None` while writing code that runs one thread at a time. Every value is then uniform.
+    spans: Option<&'a Spans>,
     context: clif::Value,
     /// The span's first thread, and how many more it has.
     thread: clif::Value,
@@ -181,6 +190,12 @@ struct Emitter<'a, 'f> {
     blocks: FxHashMap<BlockId, clif::Block>,
     /// Values as the span's first thread has them.
     firsts: FxHashMap<Value, clif::Value>,
+    /// The strides of affine values.
+    strides: FxHashMap<Value, clif::Value>,
+    /// In the second form of a segment that speculates, the values that a thread may enter with.
+    variables: FxHashMap<Value, Variable>,
+    /// The places at which spans stop running in step, each with the block for doing so.
+    retreats: Vec<(fallback::Resume, clif::Block)>,
     /// Values that are at hand only in the block or the loop over lanes that is being written.
     nearby: FxHashMap<Value, clif::Value>,
     /// Inside a loop over the span, the thread's place in it.

@@ -2,8 +2,9 @@
 
 use std::mem::offset_of;
 
+use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{F32, F64, I32, I64};
-use cranelift_codegen::ir::{self as clif, InstBuilder, MemFlagsData, Type};
+use cranelift_codegen::ir::{self as clif, InstBuilder, MemFlagsData, Opcode, Type};
 
 use super::Emitter;
 use crate::ir::{Coordinate, Input, Node, Op, Value, mask, small};
@@ -26,7 +27,7 @@ impl Emitter<'_, '_> {
     }
 
     pub(super) fn shape(&self, value: Value) -> Shape {
-        self.plan.shape(self.segment, value)
+        self.spans.map_or(Shape::UNIFORM, |spans| spans.shape(value))
     }
 
     pub(super) fn int(&mut self, ty: Type, number: i64) -> clif::Value {
@@ -56,8 +57,17 @@ impl Emitter<'_, '_> {
         if stride == 0 {
             return base;
         }
-        let ty = self.b.func.dfg.value_type(base);
-        let (index, stride) = (self.narrow(index, ty), self.int(ty, stride));
+        let stride = self.int(self.b.func.dfg.value_type(base), stride);
+        self.step_by(base, index, stride)
+    }
+
+    pub(super) fn step_by(
+        &mut self,
+        base: clif::Value,
+        index: clif::Value,
+        stride: clif::Value,
+    ) -> clif::Value {
+        let index = self.narrow(index, self.b.func.dfg.value_type(base));
         let distance = self.b.ins().imul(index, stride);
         self.b.ins().iadd(base, distance)
     }
@@ -113,7 +123,7 @@ impl Emitter<'_, '_> {
     pub(super) fn save(&mut self, moves: &[(Value, Value)]) {
         let values: Vec<_> = moves.iter().map(|&(_, from)| self.get(from)).collect();
         for (&(to, _), value) in moves.iter().zip(values) {
-            let (address, offset) = self.slot(to);
+            let ((address, offset), value) = (self.slot(to), self.extend_to_lane(value));
             self.b.ins().store(OWN, value, address, offset);
         }
     }
@@ -139,18 +149,35 @@ impl Emitter<'_, '_> {
                 Some(&missing) => pending.push(missing),
                 None => {
                     let result = self.pure(&node);
-                    self.firsts.insert(value, result);
+                    self.define(value, result);
                 }
             }
         }
         self.firsts[&wanted]
     }
 
+    /// Notes a value as the span's first thread has it.
+    pub(super) fn define(&mut self, value: Value, first: clif::Value) {
+        self.firsts.insert(value, first);
+        if let Some(&variable) = self.variables.get(&value) {
+            self.b.def_var(variable, first);
+        }
+        if self.shape(value) == Shape::Affine {
+            let stride = self.derive_stride(value);
+            self.strides.insert(value, stride);
+        }
+    }
+
     /// A value as the current thread has it.
     pub(super) fn get(&mut self, value: Value) -> clif::Value {
-        if let (Shape::Stride(stride), Some(&first)) = (self.shape(value), self.firsts.get(&value))
-        {
-            return self.lane.map_or(first, |lane| self.step(first, lane, stride));
+        if let Some(&variable) = self.variables.get(&value) {
+            return self.b.use_var(variable);
+        } else if let Some(&first) = self.firsts.get(&value) {
+            return match (self.lane, self.shape(value)) {
+                (None, _) => first,
+                (Some(lane), Shape::Stride(stride)) => self.step(first, lane, stride),
+                (Some(lane), _) => self.step_by(first, lane, self.strides[&value]),
+            };
         } else if let Some(&nearby) = self.nearby.get(&value) {
             return nearby;
         }
@@ -171,8 +198,28 @@ impl Emitter<'_, '_> {
             Op::Const(bits) => self.int(node.ty, bits.cast_signed()),
             Op::Input(input) => self.input(input, node.ty),
             Op::Routine(index) => self.routine(index, &args),
+            Op::Arithmetic(
+                opcode @ (Opcode::Udiv | Opcode::Sdiv | Opcode::Urem | Opcode::Srem),
+            ) => self.divide(opcode, node.ty, args[0], args[1]),
             op => self.apply(op, node.ty, &args),
         }
+    }
+
+    /// The host would trap on a zero, and on the most negative number divided by -1, so neither
+    /// divisor reaches it.
+    fn divide(&mut self, opcode: Opcode, ty: Type, a: clif::Value, b: clif::Value) -> clif::Value {
+        let [zero, one, minus_one] = [0, 1, -1].map(|number| self.int(ty, number));
+        let by_zero = self.b.ins().icmp(IntCC::Equal, b, zero);
+        let (mut dividend, mut divisor) = (a, self.b.ins().select(by_zero, one, b));
+        if matches!(opcode, Opcode::Sdiv | Opcode::Srem) {
+            let by_minus_one = self.b.ins().icmp(IntCC::Equal, b, minus_one);
+            let negated = self.b.ins().ineg(a);
+            dividend = self.b.ins().select(by_minus_one, negated, a);
+            divisor = self.b.ins().select(by_minus_one, one, divisor);
+        }
+        let result = self.apply(Op::Arithmetic(opcode), ty, &[dividend, divisor]);
+        let instead = if matches!(opcode, Opcode::Udiv | Opcode::Sdiv) { minus_one } else { a };
+        self.b.ins().select(by_zero, instead, result)
     }
 
     /// An operation that Cranelift has, on scalars or vectors.

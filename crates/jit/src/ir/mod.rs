@@ -78,7 +78,8 @@ pub enum Op {
     /// Bits, zero-extended.
     Const(u64),
     Input(Input),
-    /// One to three operands, the first of the result's type.
+    /// One to three operands, the first of the result's type. Integer division never traps: by
+    /// zero it gives all ones, and leaves the dividend as the remainder.
     Arithmetic(Opcode),
     /// One operand, of another type than the result.
     Convert(Opcode),

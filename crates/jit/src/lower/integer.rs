@@ -12,17 +12,10 @@ fn saturate(exact: Term<'_>) -> Term<'_> {
     exact.min(i64::from(i32::MAX), true).max(i64::from(i32::MIN), true).to(I32)
 }
 
-/// Division by zero gives all ones and leaves the dividend as the remainder. The host would trap
-/// on it, and on the most negative number divided by -1, so neither reaches the host.
 fn divide<'a>(a: Term<'a>, b: Term<'a>, signed: bool, remainder: bool) -> Term<'a> {
-    let zero = b.equals(0);
-    let minus_one = if signed { b.equals(-1) } else { zero.like(0) };
-    let divisor = b.unless(zero | minus_one, 1);
-    if remainder {
-        a.binary(if signed { Opcode::Srem } else { Opcode::Urem }, divisor).unless(zero, a)
-    } else {
-        let quotient = a.binary(if signed { Opcode::Sdiv } else { Opcode::Udiv }, divisor);
-        quotient.unless(minus_one, a.like(0) - a).unless(zero, -1)
+    match remainder {
+        true => a.binary(if signed { Opcode::Srem } else { Opcode::Urem }, b),
+        false => a.binary(if signed { Opcode::Sdiv } else { Opcode::Udiv }, b),
     }
 }
 

@@ -158,11 +158,24 @@ impl Folder {
                 match (opcode, number) {
                     (Iadd | Isub | Bor | Bxor | Ishl | Ushr | Sshr, 0) | (Imul, 1) => Some(a),
                     (Band, _) if keeps_all => Some(a),
+                    // Compilers so test whether a division's operands both fit in 32 bits.
+                    (Band, -0x1_0000_0000) if self.is_plain_or(a) => {
+                        let both = self.nodes[a];
+                        let highs = [0, 1]
+                            .map(|at| self.make(Node::new(node.op, ty, &[both.args()[at], b])));
+                        Some(self.make(Node::new(both.op, ty, &highs)))
+                    }
                     _ => None,
                 }
             }
             _ => None,
         }
+    }
+
+    /// Whether a value is an `|` of two that are not.
+    fn is_plain_or(&self, value: Value) -> bool {
+        let is_or = |value: &Value| self.nodes[*value].op == Op::Arithmetic(Opcode::Bor);
+        is_or(&value) && !self.nodes[value].args().iter().any(is_or)
     }
 
     fn unextended(&self, mut value: Value) -> Value {

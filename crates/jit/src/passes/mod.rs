@@ -6,17 +6,20 @@
 
 mod cfg;
 mod fold;
+pub mod handover;
 mod prune;
 pub mod segment;
 pub mod shape;
 pub mod ssa;
 pub mod storage;
+pub mod stride;
 
-use cranelift_codegen::entity::SecondaryMap;
+use cranelift_codegen::entity::{EntitySet, SecondaryMap};
 
-use crate::ir::{BlockId, Function, Value};
+use crate::ir::{BlockId, Function, Op, Value};
+use handover::Handovers;
 use segment::Segments;
-use shape::{Shape, Spans};
+use shape::Spans;
 use storage::Storage;
 
 /// What is known of a value wherever it is used.
@@ -51,7 +54,21 @@ impl Graph {
         }
         homes
     }
+
+    fn steering(&self) -> Steering {
+        let function = &self.function;
+        let nodes =
+            function.blocks.iter().flat_map(|block| &block.body).map(|&v| &function.nodes[v]);
+        let addresses = nodes.filter(|n| matches!(n.op, Op::Check { .. })).map(|n| n.args()[0]);
+        let conditions = function.blocks.iter().filter_map(|block| block.end.condition());
+        prune::sources(function, addresses.chain(conditions).collect(), |op| {
+            op.is_pure() || op == Op::Phi
+        })
+    }
 }
+
+/// The values on which an address or a branch depends.
+pub type Steering = EntitySet<Value>;
 
 /// Everything that code generation needs to know of one function.
 pub struct Plan {
@@ -59,6 +76,9 @@ pub struct Plan {
     pub segments: Segments,
     /// For each segment, how it runs threads in step, if it can.
     pub spans: Vec<Option<Spans>>,
+    /// For each segment that speculates, what its threads need to go on alone.
+    pub handovers: Vec<Handovers>,
+    pub steering: Steering,
     pub storage: Storage,
 }
 
@@ -67,17 +87,25 @@ impl Plan {
     pub fn of(mut graph: Graph, polls: impl Fn(usize) -> bool) -> Self {
         segment::insert_yields(&mut graph, polls);
         let segments = Segments::of(&graph.function);
-        let homes = graph.homes();
-        let carried = storage::carried(&graph, &segments, &homes);
-        let spans: Vec<_> = (0..segments.blocks.len())
-            .map(|index| Spans::of(&graph, &segments.blocks[index], &carried[index]))
-            .collect();
+        let (homes, steering) = (graph.homes(), graph.steering());
+        let carried = storage::carried(&graph, &segments, &homes, &steering);
+        let in_step = |(index, blocks): (usize, &Vec<_>)| {
+            let spans = |may_speculate| {
+                Spans::of(&graph, &steering, blocks, &carried[index], may_speculate)
+            };
+            match spans(true) {
+                Some(bold) if bold.speculates => {
+                    match handover::of(&graph, &segments, &carried, index) {
+                        Some(handovers) => (Some(bold), handovers),
+                        None => (spans(false), Handovers::default()),
+                    }
+                }
+                plain => (plain, Handovers::default()),
+            }
+        };
+        let (spans, handovers): (Vec<_>, _) =
+            segments.blocks.iter().enumerate().map(in_step).unzip();
         let storage = Storage::of(&graph, &segments, &homes, &spans, carried);
-        Self { graph, segments, spans, storage }
-    }
-
-    /// In a segment that runs one thread at a time, every value is uniform.
-    pub fn shape(&self, segment: usize, value: Value) -> Shape {
-        self.spans[segment].as_ref().map_or(Shape::UNIFORM, |spans| spans.shape(value))
+        Self { graph, segments, spans, handovers, steering, storage }
     }
 }

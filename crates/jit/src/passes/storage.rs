@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::segment::Segments;
 use super::shape::{Shape, Spans};
-use super::{Graph, prune};
+use super::{Graph, Steering, prune};
 use crate::ir::{BlockId, Op, Value};
 use crate::runtime::MAX_CARRIED;
 
@@ -23,6 +23,8 @@ pub struct Slot {
     /// 0 for elements of 4 bytes, 1 for 8.
     pub class: usize,
     pub index: usize,
+    /// Whether its value passes between segments, and not just between the blocks of one.
+    pub outlives: bool,
 }
 
 pub struct Storage {
@@ -86,18 +88,17 @@ fn agreed(graph: &Graph, segments: &Segments) -> EntitySet<Value> {
 }
 
 /// For each segment, the values to carry into it. None at all if any segment would have too many.
-pub fn carried(graph: &Graph, segments: &Segments, homes: &Homes) -> Vec<Vec<Value>> {
+pub fn carried(
+    graph: &Graph,
+    segments: &Segments,
+    homes: &Homes,
+    steering: &Steering,
+) -> Vec<Vec<Value>> {
     let function = &graph.function;
     let none = vec![Vec::new(); segments.blocks.len()];
     if none.len() == 1 {
         return none;
     }
-    let bodies = function.blocks.iter().flat_map(|block| &block.body).map(|&v| &function.nodes[v]);
-    let addresses = bodies.filter(|n| matches!(n.op, Op::Check { .. })).map(|n| n.args()[0]);
-    let conditions = function.blocks.iter().filter_map(|block| block.end.condition());
-    let steering = prune::sources(function, addresses.chain(conditions).collect(), |op| {
-        op.is_pure() || op == Op::Phi
-    });
     let (agreed, readers) = (agreed(graph, segments), readers(graph, homes));
     let mut carried = none.clone();
     for value in function.nodes.keys().filter(|&v| steering.contains(v) && agreed.contains(v)) {
@@ -132,22 +133,26 @@ impl Storage {
                 let phi = function.nodes[value].op == Op::Phi;
                 let varies =
                     spans[segment].as_ref().is_some_and(|s| s.shape(value) == Shape::Varying);
-                let needed = phi && (varies || segments.is_root(id))
-                    || readers[value].iter().any(|&at| varies || segments.of_block[at] != segment);
+                let outlives = phi && segments.is_root(id)
+                    || readers[value].iter().any(|&at| segments.of_block[at] != segment);
+                // Threads that disagree on a branch each read its condition again.
+                let leaves =
+                    phi || !readers[value].is_empty() || block.end.condition() == Some(value);
+                let needed = outlives || varies && leaves;
                 if needed && !is_carried.contains(&value) {
                     let mut starts = live_in(segments, id, &readers[value]);
                     starts.extend(phi.then_some(id));
                     let ends = starts.iter().flat_map(|&at| &segments.predecessors[at]);
                     let (first, last) = (starts.iter().chain(ends))
                         .fold((id, id), |(first, last), &at| (first.min(at), last.max(at)));
-                    lives.push((first, last, value));
+                    lives.push((first, last, value, outlives));
                 }
             }
         }
         lives.sort_unstable();
         let (mut slots, mut slot_counts) = (FxHashMap::default(), [0; 2]);
         let mut in_use = [BinaryHeap::new(), BinaryHeap::new()];
-        for (first, last, value) in lives {
+        for (first, last, value, outlives) in lives {
             let class = usize::from(function.nodes[value].ty.bytes() > 4);
             let index = match in_use[class].peek() {
                 Some(&Reverse((until, index))) if until < first => {
@@ -160,7 +165,7 @@ impl Storage {
                 }
             };
             in_use[class].push(Reverse((last, index)));
-            slots.insert(value, Slot { class, index });
+            slots.insert(value, Slot { class, index, outlives });
         }
         Self { carried, slots, slot_counts }
     }
