@@ -11,6 +11,7 @@ mod error;
 pub mod export;
 pub mod ffi;
 pub mod image;
+pub mod interrupt;
 pub mod jit_options;
 pub mod launch;
 pub mod memop;

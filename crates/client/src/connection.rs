@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use gpupool_api::{CudaError, CudaResult};
+use gpupool_api::{CudaError, CudaResult, interrupt};
 use gpupool_wire::session::{self, Ask, Chunk, Id, MAX_QUESTION_BYTES, Question, Request};
 use gpupool_wire::{Closer, Link, LinkError, Receiver};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -205,10 +205,14 @@ impl Part {
         mut ready: impl FnMut() -> bool,
     ) -> CudaResult<()> {
         let (connection, started) = (&self.connection, Instant::now());
+        // The listener waits for nothing of the program's.
+        let is_program = !spin.is_zero();
+        let nap =
+            if is_program { connection.slice().min(interrupt::PERIOD) } else { connection.slice() };
+        let mut next_look = interrupt::PERIOD;
         let read = |incoming: &mut Incoming| {
             let is_spinning = started.elapsed() < spin;
-            if !self
-                .read_one(incoming, if is_spinning { Duration::ZERO } else { connection.slice() })
+            if !self.read_one(incoming, if is_spinning { Duration::ZERO } else { nap })
                 && is_spinning
             {
                 thread::yield_now();
@@ -221,7 +225,14 @@ impl Part {
                 return Ok(());
             }
             if !self.read_in_turn(&mut turn, read) {
-                connection.read.wait(&mut turn);
+                connection.read.wait_for(&mut turn, nap);
+            }
+            if is_program && started.elapsed() > next_look {
+                next_look += interrupt::PERIOD;
+                if interrupt::is_overdue(started) {
+                    drop(turn);
+                    return Err(self.session().lose(interrupt::CAUSE));
+                }
             }
         }
     }

@@ -142,7 +142,13 @@ impl Point {
             if !self.reached() {
                 queue.wake_at =
                     Some(queue.wake_at.map_or(self.count, |other| other.min(self.count)));
-                self.stream.progress.wait(&mut queue);
+                self.stream.progress.wait_for(&mut queue, interrupt::PERIOD);
+            }
+            drop(queue);
+            if interrupt::is_overdue(start) {
+                for context in self.stream.context.driver.contexts.all() {
+                    context.stop(CudaError::LAUNCH_TIMEOUT, Some(interrupt::CAUSE));
+                }
             }
         }
     }

@@ -119,7 +119,7 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         Access::Worker(ticket) => Readings::start(ticket, observer.reports()),
         Access::Direct(_) => Readings::start(&granted.ticket(&[Route::Shm], timeout), false),
     };
-    let program = match Program::start(command, &installation) {
+    let program = match Program::start(command, &installation, scratch.path()) {
         Ok(program) => program,
         Err(error) => {
             voice::say(format_args!("cannot run {}: {error}", options.command[0].display()));

@@ -3,9 +3,11 @@
 use std::ffi::c_int;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, ExitStatus};
-use std::{io, mem, ptr};
+use std::{fs, io, mem, ptr};
 
+use gpupool_api::interrupt;
 use gpupool_node::Installation;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{self, DumpableBehavior, Pid, Signal};
@@ -32,14 +34,22 @@ pub struct Program {
     child: Child,
     signals: SignalDelivery<UnixStream, SignalOnly>,
     witness: Option<Witness>,
+    /// The file that tells the program's waits of Ctrl-C, unless that is ignored.
+    interrupted: Option<PathBuf>,
 }
 
 impl Program {
     /// Call this on the main thread: the program is killed when the thread that started it ends.
-    pub fn start(mut command: Command, installation: &Installation) -> io::Result<Self> {
+    pub fn start(
+        mut command: Command,
+        installation: &Installation,
+        scratch: &Path,
+    ) -> io::Result<Self> {
         let numbers = FORWARDED.map(Signal::as_raw);
         // What came to us ignored, as under `nohup`, or blocked, starts that way in the program too.
         let ignored: Vec<_> = numbers.into_iter().filter(|&signal| is_ignored(signal)).collect();
+        let interrupted = (!ignored.contains(&libc::SIGINT)).then(|| scratch.join("interrupted"));
+        command.envs(interrupted.iter().map(|path| (interrupt::VARIABLE, path)));
         let (read, write) = UnixStream::pair()?;
         let watched = numbers.into_iter().chain([libc::SIGCHLD]);
         let signals = SignalDelivery::with_pipe(read, write, SignalOnly, watched)?;
@@ -62,7 +72,7 @@ impl Program {
         let child = command.spawn()?;
         // In this order, a signal that falls between the two is repeated and not lost.
         let witness = Witness::start(installation).ok();
-        Ok(Self { child, signals, witness })
+        Ok(Self { child, signals, witness, interrupted })
     }
 
     /// Forwards signals and watches the lease until the program ends. A program with a `mark` is on the direct
@@ -92,6 +102,9 @@ impl Program {
     }
 
     fn forward(&mut self, signal: Signal) {
+        if let Some(path) = self.interrupted.as_ref().filter(|_| signal == Signal::INT) {
+            let _ = fs::write(path, "SIGINT\n");
+        }
         let program = Pid::from_child(&self.child);
         let went_to_group =
             self.witness.as_mut().is_some_and(|witness| witness.saw(signal.as_raw()));
