@@ -96,6 +96,32 @@ pub enum Collective {
     And,
     Or,
     Xor,
+    /// Has up to three operands, and gives two words.
+    Matrix(Matrix),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Matrix {
+    /// From a row of 8 halves in each lane, to a register of each of four 8 × 8 matrices.
+    Scatter { transposed: bool },
+    /// The reverse.
+    Gather { transposed: bool },
+    /// The product of A and B, which have these elements.
+    Multiply(Element, Element),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Element {
+    S4,
+    U4,
+    S8,
+    U8,
+    E4M3,
+    E5M2,
+    F16,
+    Bf16,
+    Tf32,
+    F64,
 }
 
 /// What an address is an address in.
@@ -123,11 +149,35 @@ pub enum Service {
     /// A loop has used up its fuel. This is request 0 of every kernel.
     Refuel,
     /// An access failed its quick check. Operands: the first thread's address, and the stride.
-    Access { region: Region, size: u8, write: bool },
+    Access {
+        region: Region,
+        size: u8,
+        write: bool,
+    },
     /// Operand: an address to report.
     Fault(FaultKind),
-    /// `__assertfail`. Operand: the generic address of its arguments.
-    Assert,
+    System(SystemCall),
     /// Gives the time in nanoseconds.
     Clock,
+}
+
+/// A request of one thread. Its addresses are generic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SystemCall {
+    /// `__assertfail`. Operand: the address of its arguments.
+    Assert,
+    /// `vprintf`, `malloc` and `free`, with their own operands and results.
+    Print,
+    Allocate,
+    Free,
+    /// Operands: the address of 16 bytes, and that of the access's operands. The old contents
+    /// replace the first of those, and their low word is the result.
+    Wide(Wide),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wide {
+    Load,
+    Exchange,
+    CompareAndSwap,
 }

@@ -9,8 +9,8 @@ use crate::ir::End;
 use crate::layout::Reach;
 use crate::lower::{self, MAX_OPERATIONS, Unit};
 use crate::passes::{Graph, Plan, segment, ssa};
-use crate::program::Source;
 use crate::runtime::MAX_SLOTS;
+use crate::source::Source;
 
 /// The local memory that a thread has for recursive calls, beyond one frame of each function.
 const RECURSION_BYTES: u64 = 64 << 10;
@@ -27,7 +27,7 @@ pub fn compile(source: &Source, reach: &Reach) -> Result<Artifact, CompileError>
 }
 
 fn build(source: &Source, reach: &Reach) -> Result<Artifact, CompileError> {
-    let module = &source.module;
+    let module = source.module();
     let defined = reach.functions.iter().filter_map(|&id| {
         let function = &module.functions[id.index()];
         Some((id, function, function.body.as_ref()?))

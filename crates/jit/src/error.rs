@@ -82,6 +82,8 @@ pub struct Fault {
     pub address: u64,
     /// The line of the PTX text; 0 where no one instruction is at fault.
     pub line: u32,
+    /// The file and line that the instruction was compiled from, where the PTX says.
+    pub origin: Option<String>,
     /// What a failed `assert` says: its file, line and condition.
     pub message: Option<String>,
 }
@@ -97,7 +99,7 @@ pub enum FaultKind {
     Trap,
     /// `CUDA_ERROR_ASSERT`: a device `assert` failed.
     Assert,
-    /// `CUDA_ERROR_HARDWARE_STACK_ERROR`: calls nested past the thread's stack.
+    /// `CUDA_ERROR_HARDWARE_STACK_ERROR`: calls or `alloca` went past the thread's stack.
     StackOverflow,
     /// `CUDA_ERROR_INVALID_PC`: an indirect call or branch has no such target.
     InvalidTarget,
@@ -105,6 +107,10 @@ pub enum FaultKind {
     IllegalInstruction,
     /// `CUDA_ERROR_LAUNCH_FAILED`: a block's threads all wait at barriers that cannot complete.
     Deadlock,
+    /// `CUDA_ERROR_LAUNCH_FAILED`: a grid-wide barrier in a grid that is not cooperative.
+    NotCooperative,
+    /// `CUDA_ERROR_ILLEGAL_ADDRESS`: `free` of what `malloc` did not give, or a second time.
+    InvalidFree,
     /// `CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES`: the host has no memory for another resident block.
     OutOfMemory,
 }
@@ -121,9 +127,12 @@ impl fmt::Display for Fault {
             FaultKind::InvalidTarget => write!(f, "call or branch to invalid target {address:#x}"),
             FaultKind::IllegalInstruction => f.write_str("invalid barrier number or thread count"),
             FaultKind::Deadlock => f.write_str("deadlock at a barrier"),
+            FaultKind::NotCooperative => f.write_str("grid barrier without a cooperative launch"),
+            FaultKind::InvalidFree => write!(f, "free of {address:#x}, which is not allocated,"),
             FaultKind::OutOfMemory => f.write_str("no host memory for a block"),
         }?;
         write!(f, " in kernel {kernel}, block {block:?}, thread {thread:?}")?;
+        self.origin.iter().try_for_each(|origin| write!(f, ", at {origin}"))?;
         if *line != 0 {
             write!(f, ", PTX line {line}")?;
         }

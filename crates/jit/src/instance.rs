@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::runtime::{GridState, Placement, Target, Timeline, Usage};
+use crate::runtime::{GridState, Placement, System, Target, Timeline, Usage};
 use crate::{AddressSpace, CompileError, Failure, KernelInfo, LaunchError, Program};
 
 /// A program with its own copy of the variables, in one address space. Clones share it.
@@ -59,6 +59,8 @@ pub struct Launch<'a> {
     pub placement: Option<Placement<'a>>,
     /// That of the grid's stream. With none, the grid's time counts from when it gets a thread.
     pub timeline: Option<&'a Timeline>,
+    /// With none, `printf` writes nowhere and `malloc` gives null.
+    pub system: Option<&'a Arc<System>>,
 }
 
 impl<'a> Launch<'a> {
@@ -74,6 +76,7 @@ impl<'a> Launch<'a> {
             multiprocessors,
             placement: None,
             timeline: None,
+            system: None,
         }
     }
 }
@@ -93,6 +96,11 @@ impl Kernel {
     /// See [`Program::compile`].
     pub fn compile(&self) -> Result<(), CompileError> {
         self.instance.program().compile(self.index)
+    }
+
+    /// Whether it may call `malloc`, and so needs a heap. It is compiled to find out.
+    pub fn allocates(&self) -> bool {
+        self.instance.program().executable(self.index).is_ok_and(|code| code.allocates)
     }
 
     /// Compiles the kernel if needed, queues a grid on the process's thread pool and returns.

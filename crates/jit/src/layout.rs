@@ -8,6 +8,10 @@ pub const MAX_SHARED_BYTES: u64 = 1 << 20;
 /// CUDA's limits on a thread's local memory and on a kernel's parameters.
 pub const MAX_LOCAL_BYTES: u64 = 512 << 10;
 pub const MAX_PARAMETER_BYTES: u64 = 32764;
+/// What a thread can have from `alloca` at one time.
+pub const ARENA_BYTES: u64 = 64 << 10;
+/// The shared memory that a GPU keeps for the system. Cooperative groups keep barriers in it.
+pub const RESERVED_SHARED_BYTES: u64 = 1024;
 /// The largest alignment of a shared or local variable.
 pub const MAX_ALIGNMENT: u64 = 4096;
 /// What each argument of a call is aligned to.
@@ -98,6 +102,8 @@ impl Locals {
 struct References {
     callees: Vec<FunctionId>,
     calls_pointers: bool,
+    uses_arena: bool,
+    reserves_shared: bool,
     shared: Vec<VariableId>,
 }
 
@@ -113,50 +119,68 @@ pub struct Reach {
     /// The kernel first.
     pub functions: Vec<FunctionId>,
     pub shared_offsets: FxHashMap<VariableId, u64>,
-    /// The size of the static shared variables.
+    pub calls_pointers: bool,
+    /// Reserved shared memory comes first, for a kernel that asks where it is.
+    pub reserved_shared_bytes: u64,
+    /// Where the static shared variables end.
     pub shared_bytes: u64,
     pub dynamic_shared_offset: u64,
     /// What every frame is aligned to.
     pub frame_alignment: u64,
+    /// The local address of the arena, for a kernel that has `alloca`.
+    pub arena: Option<u64>,
 }
 
 impl CallGraph {
     pub fn of(module: &Module) -> Self {
+        let mut graph = Self { references: Vec::new(), pointed_to: Vec::new() };
         let initializers = module.variables.iter().filter_map(|v| v.initializer.as_ref());
-        let mut named: Vec<_> =
-            initializers.flat_map(|init| &init.relocations).map(|entry| entry.symbol).collect();
-        let mut references = Vec::new();
-        for function in &module.functions {
-            let mut found = References::default();
-            let first = named.len();
-            for instruction in function.body.iter().flat_map(|body| &body.instructions) {
-                if instruction.opcode.as_str() != "call" {
-                    instruction.operands.iter().for_each(|operand| symbols(operand, &mut named));
-                    continue;
+        let named = initializers.flat_map(|init| &init.relocations).map(|entry| entry.symbol);
+        graph.point_to(module, named);
+        (0..).map(FunctionId).take(module.functions.len()).for_each(|id| graph.note(module, id));
+        graph
+    }
+
+    /// Takes in what a function's body names, which a kernel's may do after the load.
+    pub fn note(&mut self, module: &Module, function: FunctionId) {
+        let (mut found, mut named) = (References::default(), Vec::new());
+        let body = &module.functions[function.index()].body;
+        for instruction in body.iter().flat_map(|body| &body.instructions) {
+            match (instruction.opcode.as_str(), instruction.operands.get(1)) {
+                ("call", Some(Operand::Symbol(Symbol::Function(id), _))) => {
+                    found.callees.push(module.resolve_alias(*id));
                 }
-                match instruction.operands.get(1) {
-                    Some(Operand::Symbol(Symbol::Function(id), _)) => {
-                        found.callees.push(module.resolve_alias(*id));
-                    }
-                    _ => found.calls_pointers = true,
+                ("call", _) => found.calls_pointers = true,
+                ("alloca" | "stacksave" | "stackrestore", _) => found.uses_arena = true,
+                (_, Some(Operand::Special(register, _))) => {
+                    found.reserves_shared |= register.as_str().starts_with("reserved_smem");
                 }
+                _ => {}
             }
-            found.shared.extend(named[first..].iter().filter_map(|symbol| match *symbol {
-                Symbol::Variable(id) if module.variables[id.index()].space == Space::Shared => {
-                    Some(id)
-                }
-                _ => None,
-            }));
-            references.push(found);
+            instruction.operands.iter().for_each(|operand| match operand {
+                Operand::Symbol(..) if instruction.opcode.as_str() == "call" => {}
+                operand => symbols(operand, &mut named),
+            });
         }
-        let mut pointed_to: Vec<_> = (named.iter())
-            .filter_map(|symbol| if let Symbol::Function(id) = symbol { Some(*id) } else { None })
-            .map(|id| module.resolve_alias(id))
-            .filter(|id| !module.functions[id.index()].is_kernel)
-            .collect();
-        pointed_to.sort_unstable();
-        pointed_to.dedup();
-        Self { references, pointed_to }
+        found.shared.extend(named.iter().filter_map(|symbol| match *symbol {
+            Symbol::Variable(id) if module.variables[id.index()].space == Space::Shared => Some(id),
+            _ => None,
+        }));
+        self.point_to(module, named.into_iter());
+        self.references.resize_with(module.functions.len(), References::default);
+        self.references[function.index()] = found;
+    }
+
+    fn point_to(&mut self, module: &Module, named: impl Iterator<Item = Symbol>) {
+        let before = self.pointed_to.len();
+        let functions = named
+            .filter_map(|symbol| if let Symbol::Function(id) = symbol { Some(id) } else { None })
+            .map(|id| module.resolve_alias(id));
+        self.pointed_to.extend(functions.filter(|id| !module.functions[id.index()].is_kernel));
+        if self.pointed_to.len() > before {
+            self.pointed_to.sort();
+            self.pointed_to.dedup();
+        }
     }
 
     pub fn reach(&self, module: &Module, kernel: FunctionId) -> Reach {
@@ -176,7 +200,12 @@ impl CallGraph {
         let variable = |id: &VariableId| &module.variables[id.index()];
         let (dynamic, fixed): (Vec<_>, Vec<_>) =
             shared.into_iter().partition(|id| variable(id).is_dynamic_shared());
-        let mut packer = Packer::default();
+        let any = |has: fn(&References) -> bool| {
+            functions.iter().any(|id| has(&self.references[id.index()]))
+        };
+        let reserved_shared_bytes =
+            if any(|it| it.reserves_shared) { RESERVED_SHARED_BYTES } else { 0 };
+        let mut packer = Packer { end: reserved_shared_bytes };
         let mut shared_offsets: FxHashMap<_, _> =
             fixed.into_iter().map(|id| (id, packer.place_variable(variable(&id)))).collect();
         let shared_bytes = packer.end;
@@ -185,7 +214,20 @@ impl CallGraph {
         shared_offsets.extend(dynamic.into_iter().map(|id| (id, dynamic_shared_offset)));
         let locals = functions.iter().flat_map(|id| &module.functions[id.index()].locals);
         let frame_alignment = locals.map(|local| local.align).fold(16, u32::max).into();
-        Reach { functions, shared_offsets, shared_bytes, dynamic_shared_offset, frame_alignment }
+        let arena = any(|it| it.uses_arena).then(|| {
+            Packer { end: Locals::of(&module.functions[kernel.index()]).frame_bytes }.place(0, 16)
+        });
+        let calls_pointers = any(|it| it.calls_pointers);
+        Reach {
+            functions,
+            shared_offsets,
+            calls_pointers,
+            reserved_shared_bytes,
+            shared_bytes,
+            dynamic_shared_offset,
+            frame_alignment,
+            arena,
+        }
     }
 }
 

@@ -23,13 +23,17 @@ mod passes;
 mod program;
 mod routines;
 mod runtime;
+mod source;
 mod space;
 
 pub use cache::DiskCache;
 pub use error::{CompileError, Failure, Fault, FaultKind, LaunchError, LoadError, MapError};
 pub use instance::{Grid, Instance, Kernel, Launch};
 pub use program::{KernelInfo, Parameter, Program, Variable, VariableSpace};
-pub use runtime::{Floor, Moment, Multiprocessors, Placement, Timeline, Traffic, Usage};
+pub use runtime::{
+    Floor, Heap, Moment, Multiprocessors, Placement, System, Timeline, Traffic, Usage,
+};
+pub use source::Footprint;
 pub use space::{Access, AddressSpace};
 
 /// How many threads run blocks: one for each core that this process may use.

@@ -2,13 +2,15 @@
 
 use std::sync::{Arc, OnceLock};
 
-use gpupool_ptx::{self as ptx, FunctionId, Module, Space, Symbol, VariableId};
+use gpupool_ptx::{self as ptx, FunctionId, LazyModule, Space, Symbol, VariableId};
+use parking_lot::{RwLock, RwLockWriteGuard};
 use rustc_hash::FxHashMap;
 
 use crate::cache::Key;
 use crate::compile::compile;
-use crate::layout::{self, CallGraph, Locals, Packer};
+use crate::layout::{self, Locals, Packer, Reach};
 use crate::runtime::Executable;
+use crate::source::{Footprint, Source, within};
 use crate::{CompileError, DiskCache, LoadError};
 
 /// Where one kernel parameter lies in the packed parameter buffer.
@@ -18,17 +20,13 @@ pub struct Parameter {
     pub size: u32,
 }
 
-/// What is known of a kernel without compiling it.
+/// What is known of a kernel from its declaration.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct KernelInfo {
     pub name: String,
     pub parameters: Vec<Parameter>,
     /// The end of the last parameter.
     pub parameter_bytes: u32,
-    /// Static shared memory of the kernel and all that it may call.
-    pub shared_bytes: u32,
-    /// Local memory of each thread.
-    pub local_bytes: u32,
     /// The module's `.const` variables.
     pub const_bytes: u32,
     /// `.maxntid`: the product bounds the block's size.
@@ -55,22 +53,17 @@ pub struct Variable {
     pub managed: bool,
 }
 
-/// A parsed module, and what all of its kernels need to know of it.
-pub(crate) struct Source {
-    pub module: Module,
-    pub calls: CallGraph,
-    /// The index in [`Program::variables`] of each variable that is there.
-    pub variable_indices: FxHashMap<VariableId, usize>,
-}
-
 struct Entry {
     function: FunctionId,
-    dynamic_shared_offset: u64,
+    footprint: OnceLock<Result<Footprint, CompileError>>,
     code: OnceLock<Result<Arc<Executable>, CompileError>>,
 }
 
 struct Loaded {
-    source: Source,
+    /// Written only to read a kernel's body.
+    source: RwLock<Source>,
+    version: ptx::Version,
+    target: u32,
     kernels: Vec<KernelInfo>,
     entries: Vec<Entry>,
     by_name: FxHashMap<String, usize>,
@@ -84,9 +77,11 @@ struct Loaded {
 pub struct Program(Arc<Loaded>);
 
 impl Program {
-    /// Parses and checks linked PTX. Nothing is compiled yet.
+    /// Parses and checks linked PTX. Nothing is compiled yet. In a text of over
+    /// [`ptx::limits::EAGER_BYTES`], a kernel's body is parsed and checked only when it is used.
     pub fn load(ptx: &str, cache: Option<DiskCache>) -> Result<Self, LoadError> {
-        let module = ptx::parse(ptx)?;
+        let lazy = LazyModule::parse(ptx)?;
+        let module = lazy.module();
         if module.address_bits != 64 {
             return Err(LoadError::new("the module needs `.address_size 64`".into()));
         }
@@ -94,22 +89,32 @@ impl Program {
             .zip(&module.variables)
             .filter_map(|(id, variable)| Some((VariableId(id), describe_variable(variable)?)))
             .unzip();
-        let variable_indices = variable_ids.iter().copied().zip(0..).collect();
-        let source = Source { calls: CallGraph::of(&module), module, variable_indices };
-        variable_ids.iter().try_for_each(|id| source.check_initializer(*id))?;
         let mut constants = Packer::default();
         for variable in variables.iter().filter(|v| v.space == VariableSpace::Const) {
             constants.place(variable.size, variable.alignment);
         }
-        let functions = (0..).map(FunctionId).zip(&source.module.functions);
+        let (version, target) = (module.version, module.target.sm);
+        let source = Source::new(lazy, &variable_ids)?;
+        let functions = (0..).map(FunctionId).zip(&source.module().functions);
+        let describe = |(function, kernel)| {
+            let footprint = match source.reach(function) {
+                Some(reach) => Ok(source.footprint(&reach)?).into(),
+                None => OnceLock::new(),
+            };
+            let entry = Entry { function, footprint, code: OnceLock::new() };
+            Ok((describe_kernel(kernel, constants.end)?, entry))
+        };
         let (kernels, entries): (Vec<_>, Vec<_>) = functions
             .filter(|(_, function)| function.is_kernel && function.body.is_some())
-            .map(|(id, _)| source.describe_kernel(id, constants.end))
-            .collect::<Result<_, _>>()?;
+            .map(describe)
+            .collect::<Result<_, CompileError>>()
+            .map_err(|error| LoadError::new(error.to_string()))?;
         let by_name = kernels.iter().map(|kernel| kernel.name.clone()).zip(0..).collect();
         let cache = cache.map(|cache| (cache, blake3::hash(ptx.as_bytes())));
         Ok(Self(Arc::new(Loaded {
-            source,
+            source: RwLock::new(source),
+            version,
+            target,
             kernels,
             entries,
             by_name,
@@ -121,13 +126,12 @@ impl Program {
 
     /// The `.version` directive, as major and minor.
     pub fn ptx_version(&self) -> (u32, u32) {
-        let version = self.0.source.module.version;
-        (version.major, version.minor)
+        (self.0.version.major, self.0.version.minor)
     }
 
     /// The number in the `.target` directive: 80 for `sm_80`, 90 for `sm_90a`.
     pub fn target(&self) -> u32 {
-        self.0.source.module.target.sm
+        self.0.target
     }
 
     /// The kernels in the order of the text. A kernel's index here identifies it.
@@ -152,10 +156,37 @@ impl Program {
         self.executable(index).map(drop)
     }
 
+    /// The memory that a kernel needs. It fails if the kernel's body was not parsed at the load, and
+    /// proves invalid.
+    ///
+    /// # Panics
+    /// If there is no kernel at `index`.
+    pub fn footprint(&self, index: usize) -> Result<Footprint, CompileError> {
+        let measure = || self.with_reach(index, Source::footprint);
+        self.0.entries[index].footprint.get_or_init(measure).clone()
+    }
+
+    /// Reads as much of the text as a kernel depends on, unless that has been done.
+    fn with_reach<T>(
+        &self,
+        index: usize,
+        then: impl FnOnce(&Source, &Reach) -> Result<T, CompileError>,
+    ) -> Result<T, CompileError> {
+        let kernel = self.0.entries[index].function;
+        let source = self.0.source.read();
+        if let Some(reach) = source.reach(kernel) {
+            return then(&source, &reach);
+        }
+        drop(source);
+        let mut source = self.0.source.write();
+        let reach = source.read(kernel)?;
+        then(&RwLockWriteGuard::downgrade(source), &reach)
+    }
+
     pub(crate) fn executable(&self, index: usize) -> Result<&Arc<Executable>, CompileError> {
-        let (source, entry) = (&self.0.source, &self.0.entries[index]);
-        let build = || compile(source, &source.calls.reach(&source.module, entry.function));
-        let code = entry.code.get_or_init(|| {
+        let build = || self.with_reach(index, compile);
+        let code = self.0.entries[index].code.get_or_init(|| {
+            self.footprint(index)?;
             let artifact = match &self.0.cache {
                 Some((cache, text)) => cache.get_or_build(&Key::new(text, index)?, build)?,
                 None => build()?,
@@ -165,20 +196,20 @@ impl Program {
         code.as_ref().map_err(Clone::clone)
     }
 
-    /// Where a kernel's dynamic shared memory starts.
-    pub(crate) fn dynamic_shared_offset(&self, index: usize) -> u64 {
-        self.0.entries[index].dynamic_shared_offset
+    /// The file and line that a line of a kernel's PTX was compiled from.
+    pub(crate) fn origin_of(&self, index: usize, line: u32) -> Option<String> {
+        self.with_reach(index, |source, reach| Ok(source.origin(reach, line))).ok()?
     }
 
     pub(crate) fn initial_bytes(&self, index: usize, addresses: &[u64]) -> Vec<u8> {
-        let source = &self.0.source;
-        let variable = &source.module.variables[self.0.variable_ids[index].index()];
+        let source = self.0.source.read();
+        let variable = &source.module().variables[self.0.variable_ids[index].index()];
         let Some(initializer) = &variable.initializer else { return Vec::new() };
         let mut bytes = initializer.bytes.clone();
         for relocation in &initializer.relocations {
             let address = match relocation.symbol {
                 Symbol::Variable(id) => addresses[source.variable_indices[&id]],
-                Symbol::Function(id) => layout::function_pointer(source.module.resolve_alias(id)),
+                Symbol::Function(id) => layout::function_pointer(source.module().resolve_alias(id)),
                 Symbol::Local(_) => 0,
             };
             let value = address.wrapping_add_signed(relocation.addend) >> relocation.shift;
@@ -207,58 +238,19 @@ fn describe_variable(variable: &ptx::Variable) -> Option<Variable> {
     Some(Variable { name, space, size, alignment, managed })
 }
 
-impl Source {
-    fn check_initializer(&self, id: VariableId) -> Result<(), LoadError> {
-        let variable = &self.module.variables[id.index()];
-        for relocation in variable.initializer.iter().flat_map(|init| &init.relocations) {
-            if let Symbol::Variable(target) = relocation.symbol
-                && !self.variable_indices.contains_key(&target)
-            {
-                let (line, target) = (variable.line, &self.module.variables[target.index()].name);
-                return Err(LoadError::new(format!(
-                    "line {line}: `{target}` is not a defined .global or .const variable"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    fn describe_kernel(
-        &self,
-        id: FunctionId,
-        constants: u64,
-    ) -> Result<(KernelInfo, Entry), LoadError> {
-        let kernel = &self.module.functions[id.index()];
-        let (reach, locals) = (self.calls.reach(&self.module, id), Locals::of(kernel));
-        let within = |bytes: u64, limit: u64, what: &str| {
-            u32::try_from(bytes).ok().filter(|_| bytes <= limit).ok_or_else(|| {
-                let (line, name) = (kernel.line, &kernel.name);
-                LoadError::new(format!(
-                    "line {line}: `{name}` has {bytes} bytes of {what}; the limit is {limit}"
-                ))
-            })
-        };
-        let parameter = |bytes| within(bytes, layout::MAX_PARAMETER_BYTES, "parameters");
-        let parameters = kernel.parameters.iter().zip(&locals.formals).map(|(&formal, &offset)| {
-            let size = parameter(layout::parameter_size(kernel, formal))?;
-            Ok(Parameter { offset: parameter(offset)?, size })
-        });
-        let functions = reach.functions.iter().map(|id| &self.module.functions[id.index()]);
-        let mut local = Packer::default();
-        for variable in functions.flat_map(|f| &f.locals).filter(|v| v.space == Space::Local) {
-            local.place(variable.size, variable.align.into());
-        }
-        let info = KernelInfo {
-            name: kernel.name.clone(),
-            parameter_bytes: parameter(locals.parameter_bytes)?,
-            parameters: parameters.collect::<Result<_, LoadError>>()?,
-            shared_bytes: within(reach.shared_bytes, layout::MAX_SHARED_BYTES, "shared memory")?,
-            local_bytes: local.end.try_into().unwrap_or(u32::MAX),
-            const_bytes: constants.try_into().unwrap_or(u32::MAX),
-            max_threads: kernel.tuning.max_threads,
-            required_threads: kernel.tuning.required_threads,
-        };
-        let dynamic_shared_offset = reach.dynamic_shared_offset;
-        Ok((info, Entry { function: id, dynamic_shared_offset, code: OnceLock::new() }))
-    }
+fn describe_kernel(kernel: &ptx::Function, constants: u64) -> Result<KernelInfo, CompileError> {
+    let locals = Locals::of(kernel);
+    let parameter = |bytes| within(kernel, bytes, layout::MAX_PARAMETER_BYTES, "parameters");
+    let parameters = kernel.parameters.iter().zip(&locals.formals).map(|(&formal, &offset)| {
+        let size = parameter(layout::parameter_size(kernel, formal))?;
+        Ok(Parameter { offset: parameter(offset)?, size })
+    });
+    Ok(KernelInfo {
+        name: kernel.name.clone(),
+        parameter_bytes: parameter(locals.parameter_bytes)?,
+        parameters: parameters.collect::<Result<_, CompileError>>()?,
+        const_bytes: constants.try_into().unwrap_or(u32::MAX),
+        max_threads: kernel.tuning.max_threads,
+        required_threads: kernel.tuning.required_threads,
+    })
 }

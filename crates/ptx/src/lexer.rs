@@ -39,8 +39,19 @@ fn in_word(byte: u8) -> bool {
 }
 
 impl<'a> Lexer<'a> {
-    pub fn new(text: &'a str) -> Self {
-        Lexer { text, at: 0, line: 1 }
+    /// `line` is the number of the text's first line.
+    pub fn new(text: &'a str, line: u32) -> Self {
+        Lexer { text, at: 0, line }
+    }
+
+    pub fn text(&self) -> &'a str {
+        self.text
+    }
+
+    /// Goes on at a later offset, which is so many lines further down.
+    pub fn skip(&mut self, to: usize, lines: usize) {
+        self.at = to;
+        self.line += u32::try_from(lines).expect("the limit on text bounds every count");
     }
 
     pub fn token(&mut self) -> Token<'a> {

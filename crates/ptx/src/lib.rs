@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod archive;
 pub mod ast;
 mod error;
 mod image;
@@ -16,11 +17,12 @@ mod parser;
 mod types;
 mod words;
 
+pub use archive::{Archive, link_with_archives};
 pub use ast::*;
 pub use error::{ImageError, LinkError, ParseError, ParseErrorKind};
 pub use image::{image, variable_bytes};
 pub use link::{DRIVER_FUNCTIONS, LinkInput, link};
-pub use parser::parse;
+pub use parser::{LazyModule, parse};
 pub use types::{Space, Type};
 pub use words::{Modifier, Opcode, SpecialRegister};
 

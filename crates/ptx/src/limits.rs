@@ -3,6 +3,9 @@
 /// The longest PTX text, and the most that reading one image may decompress.
 pub const TEXT_BYTES: usize = 512 << 20;
 
+/// The longest text whose kernels [`LazyModule`](crate::LazyModule) parses at once.
+pub const EAGER_BYTES: usize = 2 << 20;
+
 /// How deep blocks, parentheses and operators may nest.
 pub const NESTING: usize = 200;
 

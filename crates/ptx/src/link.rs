@@ -11,8 +11,10 @@ use crate::outline::{Item, Mention, Outline, Role, Span};
 use crate::parser::parse_with_outline;
 use crate::{Features, LinkError, Linkage, Module, Symbol, Target, limits, parse};
 
-/// The functions that a driver supplies, and so need no definition.
-pub const DRIVER_FUNCTIONS: [&str; 4] = ["vprintf", "malloc", "free", "__assertfail"];
+/// The functions that a driver supplies, and so need no definition. NVIDIA has the last two in
+/// `libcudadevrt.a`.
+pub const DRIVER_FUNCTIONS: [&str; 6] =
+    ["vprintf", "malloc", "free", "__assertfail", "cudaCGGetIntrinsicHandle", "cudaCGSynchronize"];
 
 /// One text to link, and the name that errors call it by.
 #[derive(Clone, Copy, Debug)]

@@ -25,7 +25,7 @@ pub fn limits(entry: &Entry, settings: Settings) -> Limits {
         function_threads: declared.unwrap_or(u32::MAX).min(MAX_THREADS_PER_BLOCK),
         dynamic_shared_bytes: settings
             .max_dynamic_shared_bytes
-            .unwrap_or(SHARED_PER_BLOCK.saturating_sub(info.shared_bytes)),
+            .unwrap_or(SHARED_PER_BLOCK.saturating_sub(entry.footprint().shared_bytes)),
     }
 }
 
@@ -41,7 +41,7 @@ pub fn resident_blocks(
     if threads > limits.function_threads || dynamic_bytes > limits.dynamic_shared_bytes.into() {
         return 0;
     }
-    model.resident_blocks(threads, dynamic_bytes + u64::from(entry.info().shared_bytes))
+    model.resident_blocks(threads, dynamic_bytes + u64::from(entry.footprint().shared_bytes))
 }
 
 pub fn get(
@@ -55,9 +55,9 @@ pub fn get(
         CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
             limits(entry, settings).dynamic_shared_bytes
         }
-        CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => entry.info().shared_bytes,
+        CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => entry.footprint().shared_bytes,
         CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES => entry.info().const_bytes,
-        CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES => entry.info().local_bytes,
+        CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES => entry.footprint().local_bytes,
         CU_FUNC_ATTRIBUTE_NUM_REGS => REGISTERS,
         CU_FUNC_ATTRIBUTE_PTX_VERSION => entry.program.target(),
         CU_FUNC_ATTRIBUTE_BINARY_VERSION => model.sm(),
@@ -77,7 +77,7 @@ pub fn set(
     attribute: CUfunction_attribute,
     value: c_int,
 ) -> CudaResult<()> {
-    let room = model.max_shared_per_block().saturating_sub(entry.info().shared_bytes);
+    let room = model.max_shared_per_block().saturating_sub(entry.footprint().shared_bytes);
     match attribute {
         CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES if value.cast_unsigned() <= room => {
             settings.max_dynamic_shared_bytes = Some(value.cast_unsigned());

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpupool_api::export::say;
 use gpupool_api::*;
-use gpupool_jit::{AddressSpace, Moment};
+use gpupool_jit::{AddressSpace, Moment, System};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
@@ -36,6 +36,7 @@ pub struct Context {
     pub cache_config: AtomicU32,
     pub limits: Mutex<[usize; DEFAULT_LIMITS.len()]>,
     pub space: AddressSpace,
+    pub system: Arc<System>,
     pub host_functions: Engine,
     /// With `one_queue`, the last work of its own streams, and of each green context's. It is locked
     /// before a stream's queue.
@@ -63,6 +64,7 @@ impl Context {
             cache_config: CU_FUNC_CACHE_PREFER_NONE.into(),
             limits: Mutex::new(DEFAULT_LIMITS),
             space: AddressSpace::new(),
+            system: crate::system::new(),
             host_functions: Engine::new("soft-host"),
             tails: Mutex::default(),
             fault: OnceLock::new(),

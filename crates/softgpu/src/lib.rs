@@ -33,6 +33,7 @@ mod pool;
 mod share;
 mod shared_event;
 mod stream;
+mod system;
 #[cfg(test)]
 mod tests;
 mod transfer;

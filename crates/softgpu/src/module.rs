@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use gpupool_api::export::{refuse, say_once};
 use gpupool_api::*;
-use gpupool_jit::{Access, CompileError, Instance, KernelInfo, Program, VariableSpace};
+use gpupool_jit::{Access, CompileError, Footprint, Instance, KernelInfo, Program, VariableSpace};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -126,6 +126,11 @@ impl Code {
 impl Entry {
     pub fn info(&self) -> &KernelInfo {
         &self.program.kernels()[self.index]
+    }
+
+    /// Nothing, for a kernel that proves invalid. [`Self::compile`] says why.
+    pub fn footprint(&self) -> Footprint {
+        self.program.footprint(self.index).unwrap_or_default()
     }
 
     pub fn settings_on(&self, device: CUdevice) -> Settings {

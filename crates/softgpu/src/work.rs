@@ -129,6 +129,7 @@ impl KernelLaunch {
             multiprocessors,
             placement: Some(placement),
             timeline: Some(&stream.timeline),
+            system: Some(&context.system),
             ..Launch::new(self.shape.grid, self.shape.block, &self.parameters)
         };
         context.driver.watch.rouse(context.driver);
@@ -151,9 +152,11 @@ impl KernelLaunch {
 
 fn fault_code(kind: FaultKind) -> CudaError {
     match kind {
-        FaultKind::IllegalAddress => CudaError::ILLEGAL_ADDRESS,
+        FaultKind::IllegalAddress | FaultKind::InvalidFree => CudaError::ILLEGAL_ADDRESS,
         FaultKind::Misaligned => CudaError::MISALIGNED_ADDRESS,
-        FaultKind::Trap | FaultKind::Deadlock => CudaError::LAUNCH_FAILED,
+        FaultKind::Trap | FaultKind::Deadlock | FaultKind::NotCooperative => {
+            CudaError::LAUNCH_FAILED
+        }
         FaultKind::Assert => CudaError::ASSERT,
         FaultKind::StackOverflow => CudaError::HARDWARE_STACK_ERROR,
         FaultKind::InvalidTarget => CudaError::INVALID_PC,

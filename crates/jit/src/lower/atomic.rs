@@ -19,6 +19,9 @@ impl Statement<'_> {
         if !matches!(space, None | Some(Space::Global | Space::Shared)) {
             return Err(self.invalid("works on global and shared memory only"));
         }
+        if ty == Type::B128 && width == 1 {
+            return self.atomic_wide(space);
+        }
         let update = self.update(ty, space)?;
         let at = usize::from(self.opcode() == "atom");
         self.hints(at + 2)?;

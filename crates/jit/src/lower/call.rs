@@ -1,19 +1,19 @@
 //! Calls and returns. Arguments and results pass through the start of the callee's local frame.
 
 use cranelift_codegen::ir::types::{I8, I16, I32, I64};
-use gpupool_ptx::{self as ptx, FunctionId, Operand, RegisterId, Space, Symbol, Type};
+use gpupool_ptx::{self as ptx, FunctionId, Operand, RegisterId, Symbol, Type};
 
-use super::operand::untyped;
+use super::operand::{lanes, untyped};
 use super::{Lowering, Result, Statement};
-use crate::artifact::{Service, Wait};
+use crate::artifact::Wait;
 use crate::ir::{End, Order};
 use crate::layout::{Home, MAX_PARAMETER_BYTES, Packer, function_pointer, parameter_size};
 use crate::{CompileError, FaultKind};
 
 /// The sizes of a function's results, and of its parameters.
-type Signature = [Vec<u64>; 2];
+pub type Signature = [Vec<u64>; 2];
 
-fn signature(function: &ptx::Function) -> Signature {
+pub fn signature(function: &ptx::Function) -> Signature {
     [&function.returns, &function.parameters]
         .map(|list| list.iter().map(|formal| parameter_size(function, *formal)).collect())
 }
@@ -21,7 +21,7 @@ fn signature(function: &ptx::Function) -> Signature {
 impl Lowering<'_> {
     /// Moves a register, lane by lane, to or from the frame.
     fn transfer_register(&self, id: RegisterId, offset: u64, to_frame: bool) {
-        for lane in 0..self.source.registers[id.index()].lanes {
+        for lane in 0..lanes(self.source.registers[id.index()]) {
             let variable = self.registers[id.index()] + usize::from(lane);
             let ty = self.builder.variable_type(variable);
             let place = self.frame(offset + u64::from(lane) * u64::from(ty.bytes()));
@@ -55,6 +55,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn leave(&self) {
+        self.close_arena();
         self.transfer_formals(&self.source.returns, 0, true);
         self.builder.stop(End::Leave(if self.source.is_kernel {
             Wait::Exit
@@ -163,12 +164,8 @@ impl Statement<'_> {
             return Err(self.invalid("cannot call a kernel"));
         } else if callee.body.is_some() {
             self.b.suspend(Wait::Call(self.function.unit.functions[&id]));
-        } else if callee.name == "__assertfail" {
-            let frame = self.function.frame(0).base + self.window(Space::Local).0;
-            self.service(Service::Assert, &[frame + self.function.frame_bytes.cast_signed()]);
-            self.b.stop(End::Leave(Wait::Exit));
         } else {
-            return Err(self.lacks(format!("a call to the external function `{}`", callee.name)));
+            self.external(callee)?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use super::{Result, Statement};
 use crate::ir::Term;
 use crate::routines::Format;
 
-fn integer_condition(word: &str, signed: bool) -> Option<IntCC> {
+pub fn integer_condition(word: &str, signed: bool) -> Option<IntCC> {
     let (condition, signed) = match word {
         "eq" => (IntCC::Equal, signed),
         "ne" => (IntCC::NotEqual, signed),

@@ -2,13 +2,13 @@
 
 use cranelift_codegen::ir::Opcode;
 use cranelift_codegen::ir::condcodes::FloatCC;
-use cranelift_codegen::ir::types::{F32, F64, I32, I64};
+use cranelift_codegen::ir::types::{F32, F64, I8, I16, I32, I64};
 use gpupool_ptx::Type::{self, S8, S16, S32, S64, U8, U16, U32, U64};
 
 use super::float::{Real, format_of, storage};
 use super::{Result, Statement};
 use crate::ir::Term;
-use crate::routines::{Format, Math, Rounding, Routine};
+use crate::routines::{ByteFloat, Format, Math, Rounding, Routine};
 
 const INTEGERS: [Type; 8] = [U8, U16, U32, U64, S8, S16, S32, S64];
 
@@ -30,6 +30,9 @@ impl<'a> Statement<'a> {
     pub fn convert(&self) -> Result {
         if self.flag("pack") {
             return self.pack();
+        }
+        if let Some(result) = self.convert_bytes() {
+            return result;
         }
         let (to, from) = (self.ty()?, self.ty()?);
         let (flush, saturate) = (self.flag("ftz"), self.flag("sat"));
@@ -150,6 +153,44 @@ impl<'a> Statement<'a> {
         }
         let result = Real { term: (bits << 13).cast(F32), ..value };
         if self.flag("relu") { result.rectified() } else { result }.term
+    }
+
+    /// A conversion to or from a pair of 8-bit floats, if this is one.
+    fn convert_bytes(&self) -> Option<Result> {
+        let widens = self.precedes("f16x2", &["e4m3x2", "e5m2x2"]);
+        let format = match self.one_of(&["e4m3x2", "e5m2x2"])? {
+            "e4m3x2" => ByteFloat::E4M3,
+            _ => ByteFloat::E5M2,
+        };
+        let relu = self.flag("relu");
+        let rectify = |value: Real<'a>| if relu { value.rectified() } else { value };
+        let convert = || {
+            self.required(&["rn"])?;
+            let ty = self.type_among(&[Type::F16x2, Type::Bf16x2, Type::F32])?;
+            if widens {
+                let pair = self.read(1, Type::B16)?;
+                let [low, high] = [0, 1].map(|lane| {
+                    let term = self.routine(Routine::FromByte(format), &[pair.part(I8, lane)]);
+                    rectify(Real { term: term.to(I16), format: Format::F16 }).term
+                });
+                return self.write(ty, low.join(high));
+            }
+            self.required(&["satfinite"])?;
+            let sources = match format_of(ty) {
+                Some((format, 2)) => {
+                    let pair = self.read(1, ty)?;
+                    [0, 1].map(|lane| Real::lane(pair, format, lane))
+                }
+                _ => {
+                    [self.read(2, ty)?, self.read(1, ty)?].map(|it| Real::lane(it, Format::F32, 0))
+                }
+            };
+            let [low, high] = sources.map(|value| {
+                self.routine(Routine::ToByte(format), &[rectify(value).number().promote()]).to(I8)
+            });
+            self.write(Type::B16, low.join(high))
+        };
+        Some(convert())
     }
 
     /// `cvt.pack.sat`.

@@ -128,6 +128,21 @@ impl<'a> Real<'a> {
     }
 }
 
+/// Rounds an `F32` to an `f16` or a `bf16`, with ties to even.
+fn nearest_half(single: Term<'_>, to: Format) -> Term<'_> {
+    let (bits, dropped) = (single.raw(), i64::from(23 - to.fraction));
+    let magnitude = bits & 0x7fff_ffff;
+    let mut half =
+        (magnitude + ((1i64 << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1)) >> dropped;
+    if to == Format::F16 {
+        // Beside 0.5, the last digit of an `f32` is worth the least subnormal.
+        let subnormal = (magnitude.cast(F32) + 0.5).raw() - i64::from(0.5f32.to_bits());
+        let normal = (half - (112 << 10)).min(0x7c00, true);
+        half = magnitude.less(113 << 23).select(subnormal, normal);
+    }
+    (half | ((bits >> 16) & 0x8000)).unless(single.is_nan(), 0x7fff).to(I16)
+}
+
 /// The modifiers that say how each lane of an instruction is computed.
 #[derive(Clone, Copy)]
 struct Manner {
@@ -251,9 +266,14 @@ impl<'a> Statement<'a> {
             }
             _ => None,
         };
-        let term = match native {
-            Some(op) => self.b.push(op, ty, &numbers),
-            None => {
+        // An `f32` has so many more digits than a half that rounding twice does no harm to these.
+        let by_single = ty == I16 && rounding == Rounding::NearestEven && numbers[0].ty == F32;
+        let term = match (native, math) {
+            (Some(op), _) => self.b.push(op, ty, &numbers),
+            (None, Math::Convert) if by_single => nearest_half(numbers[0], to),
+            (None, Math::Add) if by_single => nearest_half(numbers[0] + numbers[1], to),
+            (None, Math::Multiply) if by_single => nearest_half(numbers[0] * numbers[1], to),
+            (None, _) => {
                 let wide: Vec<_> = numbers.into_iter().map(Term::promote).collect();
                 self.routine(Routine::Float(math, to, rounding), &wide).to(ty)
             }

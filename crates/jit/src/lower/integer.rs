@@ -8,7 +8,7 @@ use super::{Result, Statement};
 use crate::ir::Term;
 
 /// Clamps a 64-bit result to the range of `.s32`.
-fn saturate(exact: Term<'_>) -> Term<'_> {
+pub fn saturate(exact: Term<'_>) -> Term<'_> {
     exact.min(i64::from(i32::MAX), true).max(i64::from(i32::MIN), true).to(I32)
 }
 

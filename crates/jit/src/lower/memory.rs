@@ -7,6 +7,7 @@ use cranelift_codegen::ir::{self as clif};
 use gpupool_ptx::{Base, Constant, Operand, Space, Symbol, Type, VariableId};
 
 use super::special::field;
+use super::wide::is_indivisible;
 use super::{Lowering, Result, Statement};
 use crate::artifact::{Region, Service, Wait};
 use crate::ir::{Coordinate, Input, Op, Order, Place, Term, small};
@@ -163,7 +164,7 @@ impl<'a> Statement<'a> {
     }
 
     /// The address in an operand, unchecked.
-    fn address(&self, index: usize, space: Option<Space>) -> Result<Access<'a>> {
+    pub fn address(&self, index: usize, space: Option<Space>) -> Result<Access<'a>> {
         let &Operand::Address(base, offset) = self.operand(index)? else {
             return Err(self.invalid("needs an address"));
         };
@@ -201,7 +202,7 @@ impl<'a> Statement<'a> {
         })
     }
 
-    fn check(&self, access: Access<'a>, size: u8, write: bool) {
+    pub fn check(&self, access: Access<'a>, size: u8, write: bool) {
         let place = access.place;
         let request = self.request(Service::Access { region: place.region, size, write });
         self.b.effect(Op::Check { place, size, write, request }, &[access.base]);
@@ -239,6 +240,12 @@ impl<'a> Statement<'a> {
         Ok(())
     }
 
+    /// `createpolicy`. There are no caches to steer, so all policies are alike.
+    pub fn policy(&self) -> Result {
+        self.ignore();
+        self.write(Type::B64, self.b.constant(I64, 0))
+    }
+
     /// The ordering, state space, width and type of a load or store, and its size.
     fn transfer(&self) -> Result<(Order, Option<Space>, u8, Type, u8)> {
         self.hints(2)?;
@@ -247,7 +254,10 @@ impl<'a> Statement<'a> {
             Some(_) => Order::Strong,
             None => Order::Weak,
         };
-        let (space, width, ty) = (self.space(), self.vector_width(), self.ty()?);
+        let (space, width, ty) = match (self.space(), self.vector_width(), self.ty()?) {
+            (space, 1, Type::B128) => (space, 2, Type::B64),
+            other => other,
+        };
         if ty == Type::Pred {
             return Err(self.invalid("cannot move a predicate to or from memory"));
         }
@@ -267,7 +277,12 @@ impl<'a> Statement<'a> {
             }
             _ => {
                 let from = self.access(1, space, size, false)?;
-                offsets.map(|at| self.function.load(machine, from.plus(at), order)).collect()
+                match is_indivisible(from, order, width, size) {
+                    true => self.load_whole(from, machine, size, order)?,
+                    false => offsets
+                        .map(|at| self.function.load(machine, from.plus(at), order))
+                        .collect(),
+                }
             }
         };
         self.write_elements(width, ty, &values)
@@ -281,7 +296,12 @@ impl<'a> Statement<'a> {
             self.b.suspend(Wait::Join);
         }
         let to = self.access(0, space, size, true)?;
-        for (element, value) in (0..).zip(self.read_elements(1, width, ty)?) {
+        let values = self.read_elements(1, width, ty)?;
+        if is_indivisible(to, order, width, size) {
+            self.store_whole(to, &values, order);
+            return Ok(());
+        }
+        for (element, value) in (0..).zip(values) {
             self.function.store(to.plus(element * i32::from(ty.bytes())), value, order);
         }
         if in_step {
@@ -295,6 +315,8 @@ impl<'a> Statement<'a> {
         self.required(&["async"])?;
         if self.one_of(&["commit_group", "wait_all"]).is_some() {
             return Ok(());
+        } else if self.flag("mbarrier") {
+            return self.arrive_after_copies();
         } else if self.flag("wait_group") {
             return self.operand(0).map(drop);
         } else if (self.space(), self.space()) != (Some(Space::Shared), Some(Space::Global)) {

@@ -6,12 +6,19 @@ mod call;
 mod compare;
 mod convert;
 mod float;
+mod fragment;
 mod integer;
+mod matrix;
+mod mbarrier;
 mod memory;
 mod operand;
 mod special;
+mod stack;
 mod statement;
 mod sync;
+mod system;
+mod video;
+mod wide;
 
 use std::cell::{Cell, RefCell};
 
@@ -21,7 +28,7 @@ use rustc_hash::FxHashMap;
 
 use crate::artifact::{Request, Service, Wait};
 use crate::ir::{self, BlockId, Builder, End, Op, Term, small};
-use crate::layout::{Locals, MAX_ALIGNMENT, MAX_LOCAL_BYTES, Reach};
+use crate::layout::{ARENA_BYTES, Locals, MAX_ALIGNMENT, MAX_LOCAL_BYTES, Reach};
 use crate::routines::Routine;
 use crate::{CompileError, FaultKind};
 use statement::Statement;
@@ -65,6 +72,8 @@ struct Lowering<'a> {
     /// The variable of each register's first lane.
     registers: Vec<usize>,
     carry: usize,
+    /// How much of the arena of `alloca` was taken when the function was called.
+    arena_mark: usize,
     /// The block that starts at each instruction that is branched to.
     targets: FxHashMap<u32, BlockId>,
 }
@@ -79,7 +88,9 @@ pub fn lower(unit: &Unit<'_>, source: &ptx::Function, body: &ptx::Body) -> Resul
             "local memory over {MAX_LOCAL_BYTES} bytes, or aligned to over {MAX_ALIGNMENT},"
         )));
     }
-    let frame_bytes = locals.frame_bytes.next_multiple_of(alignment);
+    let arena = unit.reach.arena.filter(|_| source.is_kernel);
+    let end = arena.map_or(locals.frame_bytes, |start| start + ARENA_BYTES);
+    let frame_bytes = end.next_multiple_of(alignment);
     let builder = Builder::default();
     builder.block();
     let lowering = Lowering {
@@ -92,9 +103,11 @@ pub fn lower(unit: &Unit<'_>, source: &ptx::Function, body: &ptx::Body) -> Resul
         extent: frame_bytes.into(),
         registers: declare_registers(&builder, source, body),
         carry: builder.variable(I8),
+        arena_mark: builder.variable(I64),
         targets: branch_targets(&builder, body),
     };
     lowering.receive_arguments()?;
+    lowering.open_arena();
     for index in 0..=body.instructions.len() {
         if let Some(&block) = lowering.targets.get(&small(index)) {
             builder.end(End::Jump(block, Vec::new()), block);
@@ -128,7 +141,7 @@ fn declare_registers(builder: &Builder, source: &ptx::Function, body: &ptx::Body
         let same_size = |ty: &cranelift_codegen::ir::Type| ty.bits() == declared.bits();
         let ty = given.filter(same_size).unwrap_or(declared);
         let first = builder.variable(ty);
-        (1..register.lanes).for_each(|_| _ = builder.variable(ty));
+        (1..operand::lanes(*register)).for_each(|_| _ = builder.variable(ty));
         first
     };
     source.registers.iter().zip(given).map(declare).collect()
@@ -192,10 +205,13 @@ impl<'a> Statement<'a> {
             "set" | "setp" => Self::compare,
             "selp" | "slct" => Self::choose,
             "testp" => Self::classify,
+            "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" | "vset2" => Self::video,
+            "vadd4" | "vsub4" | "vavrg4" | "vabsdiff4" | "vmin4" | "vmax4" | "vset4" => Self::video,
             "cvt" => Self::convert,
             "mov" => Self::copy,
             "cvta" => Self::convert_address,
             "isspacep" => Self::in_space,
+            "createpolicy" => Self::policy,
             _ => return None,
         })
     }
@@ -208,8 +224,17 @@ impl<'a> Statement<'a> {
             "cp" => return self.copy_async(),
             "membar" | "fence" => self.fence(),
             "prefetch" | "prefetchu" | "applypriority" | "discard" | "pmevent" => self.ignore(),
+            // A grid starts only when the one before it is complete, and registers are unlimited.
+            "griddepcontrol" | "setmaxnreg" => self.ignore(),
+            "alloca" | "stacksave" | "stackrestore" => return self.stack(),
+            "mbarrier" => return self.mbarrier(),
+            "wmma" => return self.fragment(),
+            "mma" => return self.multiply_matrices(),
+            "ldmatrix" | "stmatrix" | "movmatrix" => return self.move_matrices(),
             "bar" | "barrier" => return self.barrier(),
-            "shfl" | "vote" | "match" | "redux" | "activemask" => return self.collective(),
+            "shfl" | "vote" | "match" | "redux" | "activemask" | "elect" => {
+                return self.collective();
+            }
             "nanosleep" => return self.sleep(),
             "call" => return self.call(),
             "bra" => self.b.stop(End::Jump(self.target()?, Vec::new())),

@@ -2,7 +2,7 @@
 
 use cranelift_codegen::ir::types::{F32, F64, I8, I16, I32, I64};
 use cranelift_codegen::ir::{self as clif, Opcode};
-use gpupool_ptx::{Constant, Operand, RegisterId, Type};
+use gpupool_ptx::{Constant, Operand, Register, RegisterId, Type};
 
 use super::{Result, Statement};
 use crate::ir::Term;
@@ -19,6 +19,11 @@ pub fn machine_type(ty: Type) -> Option<clif::Type> {
         (_, 8) => Some(I64),
         _ => None,
     }
+}
+
+/// How many variables hold a register. A `.b128` is a vector of two words.
+pub fn lanes(register: Register) -> u8 {
+    if register.ty == Type::B128 { 2 * register.lanes } else { register.lanes }
 }
 
 /// The untyped type of so many bytes.
@@ -63,10 +68,12 @@ impl<'a> Statement<'a> {
     /// The variable behind a register that can hold the type. A wider register may stand in.
     fn variable(&self, id: RegisterId, lane: Option<u8>, ty: Type) -> Result<usize> {
         let register = self.function.source.registers[id.index()];
-        self.machine(register.ty)?;
+        let (held, lanes) =
+            (if register.ty == Type::B128 { Type::B64 } else { register.ty }, lanes(register));
+        self.machine(held)?;
         let fits = (register.ty == Type::Pred) == (ty == Type::Pred)
-            && register.ty.bytes() >= ty.bytes()
-            && lane.map_or(register.lanes == 1, |lane| lane < register.lanes);
+            && held.bytes() >= ty.bytes()
+            && lane.map_or(lanes == 1, |lane| lane < lanes);
         if !fits {
             let (has, needs) = (register.ty.as_str(), ty.as_str());
             return Err(self.invalid(&format!("has a .{has} register where it needs a .{needs}")));
@@ -83,7 +90,11 @@ impl<'a> Statement<'a> {
                 self.b.get(self.variable(id, None, ty)?).negated()
             }
             Operand::Constant(constant) => self.constant(constant, ty)?,
-            Operand::Special(register, lane) if ty != Type::Pred => self.special(register, lane)?,
+            Operand::Special(register, lane)
+                if (ty == Type::Pred) == (register.as_str() == "is_explicit_cluster") =>
+            {
+                self.special(register, lane)?
+            }
             Operand::Symbol(symbol, offset) if ty != Type::Pred => self.symbol(symbol)?.1 + offset,
             _ => return Err(self.invalid("has an operand of the wrong kind")),
         };
@@ -140,7 +151,7 @@ impl<'a> Statement<'a> {
     pub fn parts(&self, operand: &Operand) -> Vec<Operand> {
         match *operand {
             Operand::Vector(ref parts) => parts.to_vec(),
-            Operand::Register(id) => match self.function.source.registers[id.index()].lanes {
+            Operand::Register(id) => match lanes(self.function.source.registers[id.index()]) {
                 1 => vec![operand.clone()],
                 lanes => (0..lanes).map(|lane| Operand::Lane(id, lane)).collect(),
             },
@@ -171,6 +182,8 @@ impl<'a> Statement<'a> {
         let (width, ty) = (self.vector_width(), self.ty()?);
         if width > 1 {
             return self.write_elements(width, ty, &self.read_elements(1, width, ty)?);
+        } else if ty == Type::B128 {
+            return self.copy_wide();
         }
         let part_type = |parts: &[Operand]| {
             let (bytes, count) = (u64::from(ty.bytes()), parts.len() as u64);

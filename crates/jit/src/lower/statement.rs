@@ -76,6 +76,12 @@ impl<'a> Statement<'a> {
         self.one_of(&[name]).is_some()
     }
 
+    /// Whether the instruction has a modifier, and none of the others before it. Nothing is read.
+    pub fn precedes(&self, name: &str, others: &[&str]) -> bool {
+        let mut words = self.instruction.modifiers.iter().map(|word| word.as_str());
+        words.find(|word| *word == name || others.contains(word)) == Some(name)
+    }
+
     /// Accepts modifiers that make no difference here.
     pub fn flags(&self, names: &[&str]) {
         while self.one_of(names).is_some() {}
@@ -95,6 +101,10 @@ impl<'a> Statement<'a> {
     /// Reads the next type, which must be one of these.
     pub fn type_among(&self, types: &[Type]) -> Result<Type> {
         Some(self.ty()?).filter(|ty| types.contains(ty)).ok_or_else(|| self.unsupported())
+    }
+
+    pub fn type_count(&self) -> usize {
+        self.instruction.types().count()
     }
 
     pub fn peek_type(&self) -> Result<Type> {

@@ -1,16 +1,17 @@
 //! Barriers, warp-wide operations and sleep: what a thread leaves to the scheduler.
 
+use cranelift_codegen::ir::Opcode;
 use cranelift_codegen::ir::types::{I32, I64};
 use gpupool_ptx::Type::{B32, B64, Pred, S32, U32};
 use gpupool_ptx::{Constant, Operand};
 
 use super::{Result, Statement};
 use crate::artifact::{Collective, Wait};
-use crate::ir::{Op, Term};
+use crate::ir::{Coordinate, Input, Op, Term};
 
 impl<'a> Statement<'a> {
     /// Waits, and gives the scheduler's two words in reply.
-    fn exchange(&self, wait: Wait, words: &[Term<'a>]) -> [Term<'a>; 2] {
+    pub fn exchange(&self, wait: Wait, words: &[Term<'a>]) -> [Term<'a>; 2] {
         for (index, word) in (0..).zip(words) {
             self.b.effect(Op::Send(index), &[word.to(I64)]);
         }
@@ -73,6 +74,14 @@ impl<'a> Statement<'a> {
     pub fn collective(&self) -> Result {
         match self.opcode() {
             "activemask" => self.write(self.type_among(&[B32])?, self.active_mask()),
+            "elect" => {
+                let (members, yes) = (self.read(1, B32)?, self.b.constant(I32, 1));
+                self.required(&["sync"])?;
+                let [present, _] = self.exchange(Wait::Warp(Collective::Ballot), &[members, yes]);
+                let leader = ((present - 1) & (present ^ -1)).unary(Opcode::Popcnt).to(I32);
+                let lane = self.b.input(I32, Input::Thread(Coordinate::Linear)) & 31;
+                self.write_pair(B32, leader, leader.equals(lane))
+            }
             "shfl" => {
                 let collective = match self.required(&["up", "down", "bfly", "idx"])? {
                     "up" => Collective::ShuffleUp,

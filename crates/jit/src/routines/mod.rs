@@ -1,6 +1,8 @@
 //! Operations that machine code leaves to Rust, because the host has no instruction for them.
 
+mod byte_float;
 mod format;
+pub mod mbarrier;
 
 use std::cmp::Ordering;
 
@@ -8,6 +10,7 @@ use rustc_apfloat::ieee::Double;
 use rustc_apfloat::{Float, Round};
 use serde::{Deserialize, Serialize};
 
+pub use byte_float::ByteFloat;
 pub use format::{Format, Rounding};
 
 /// A function of `f64` operands, which are exact in the format of the result unless converted.
@@ -35,6 +38,11 @@ pub enum Routine {
         to: Format,
         rounding: Rounding,
     },
+    /// From the bits of an `f64`, and to those of an `f16`.
+    ToByte(ByteFloat),
+    FromByte(ByteFloat),
+    /// The update of an `mbarrier`, given a count of threads and one of bytes.
+    Arrive(mbarrier::Arrival),
     /// `fns`.
     FindNthBit,
     /// The updates of `atom.inc` and `atom.dec`.
@@ -61,6 +69,13 @@ pub extern "C" fn compute(routine: &Routine, a: u64, b: u64, c: u64) -> u64 {
         }
         Routine::FromInteger { signed, to, rounding } => {
             from_integer(if signed { a.cast_signed().into() } else { a.into() }, to, rounding)
+        }
+        Routine::ToByte(format) => format.narrow(f64::from_bits(a)),
+        Routine::FromByte(format) => {
+            Format::F16.round(format.widen(a), Ordering::Equal, Rounding::NearestEven)
+        }
+        Routine::Arrive(arrival) => {
+            arrival.apply(a.cast_signed(), b.cast_signed(), c.cast_signed()).cast_unsigned()
         }
         Routine::FindNthBit => find_nth_bit(a, b, c.cast_signed()),
         Routine::Increment if a >= b => 0,

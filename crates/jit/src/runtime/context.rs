@@ -20,6 +20,8 @@ pub struct Context {
     pub local_bytes: u64,
     pub parameters: u64,
     pub variables: u64,
+    /// What a cooperative grid's barrier counts in; else 0.
+    pub workspace: u64,
     pub routines: u64,
     pub compute: u64,
     pub service: u64,

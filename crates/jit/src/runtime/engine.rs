@@ -9,7 +9,6 @@ use super::context::{address_of, address_of_mut};
 use super::pool::{self, Overrun};
 use super::{Context, Coordinates, GridState, MAX_CARRIED, MAX_THREADS, Record, Window};
 use crate::artifact::{Region, Request, Service};
-use crate::layout::ARGUMENT_ALIGNMENT;
 use crate::{Fault, FaultKind, routines};
 
 /// How long a grid keeps a core while others wait, in nanoseconds.
@@ -20,9 +19,6 @@ const OVERRUN: u64 = 4 * TURN;
 const FUEL: i64 = 1 << 16;
 /// What a trip through the scheduler costs in fuel.
 const DISPATCH_FUEL: i64 = 16;
-
-/// The most bytes of a string that a fault repeats.
-const MAX_TEXT: usize = 1024;
 
 /// The grid has faulted or been cancelled.
 pub struct Stopped;
@@ -74,6 +70,7 @@ impl<'a> Engine<'a> {
             local_bytes: artifact.stack_bytes,
             parameters: grid.parameters().start,
             variables: address_of(&grid.target.variables),
+            workspace: grid.workspace().start,
             routines: address_of(&artifact.routines),
             compute: (routines::compute as *const ()).expose_provenance() as u64,
             service: (service as *const ()).expose_provenance() as u64,
@@ -153,7 +150,13 @@ impl<'a> Engine<'a> {
         Stopped
     }
 
-    fn describe(&self, kind: FaultKind, thread: usize, address: u64, line: u32) -> Fault {
+    pub(super) fn describe(
+        &self,
+        kind: FaultKind,
+        thread: usize,
+        address: u64,
+        line: u32,
+    ) -> Fault {
         let Coordinates { x, y, z, .. } = self.tables.coordinates[thread];
         let (kernel, block) = (self.grid.kernel_name().to_owned(), self.context.block_index);
         Fault {
@@ -163,31 +166,9 @@ impl<'a> Engine<'a> {
             thread: [x, y, z].map(u32::from),
             address,
             line,
+            origin: self.grid.origin_of(line),
             message: None,
         }
-    }
-
-    /// The bytes from a generic address on, for as far as the kernel could read them.
-    fn bytes(&self, start: u64) -> impl Iterator<Item = u8> {
-        let end = self.range_around(start, Region::Generic, false).map_or(start, |range| range.end);
-        (start..end).map_while(|address| {
-            let pointer = ptr::with_exposed_provenance::<u8>(address.try_into().ok()?);
-            // SAFETY: the range is the block's, the grid's, or mapped for as long as `pin` is held.
-            Some(unsafe { pointer.read_volatile() })
-        })
-    }
-
-    /// The message of `__assertfail(condition, file, line, ..)`.
-    fn assertion(&self, arguments: u64) -> String {
-        let argument = |index: u64, size| {
-            let bytes = self.bytes(arguments + ARGUMENT_ALIGNMENT * index).take(size).zip(0..);
-            bytes.fold(0, |word, (byte, place)| word | (u64::from(byte) << (8 * place)))
-        };
-        let text = |index| {
-            let bytes = self.bytes(argument(index, 8)).take(MAX_TEXT).take_while(|&byte| byte != 0);
-            String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).replace(char::is_control, " ")
-        };
-        format!("{}:{}: `{}`", text(1), argument(2, 4), text(0))
     }
 
     fn serve(
@@ -200,10 +181,8 @@ impl<'a> Engine<'a> {
         let Request { service, line } = self.grid.code.artifact.requests[index];
         match service {
             Service::Refuel => return self.refuel(),
-            Service::Assert => {
-                let fault = self.describe(FaultKind::Assert, threads.start, 0, line);
-                self.grid.stop(Fault { message: Some(self.assertion(a)), ..fault }.into());
-                return Err(Stopped);
+            Service::System(call) => {
+                self.context.reply = self.system_call(call, [a, b], threads.start, line)?;
             }
             Service::Clock => self.context.reply = self.now(),
             Service::Fault(kind) => return Err(self.fault(kind, threads.start, a, line)),
@@ -227,8 +206,18 @@ impl<'a> Engine<'a> {
         Ok(())
     }
 
-    fn range_around(&self, address: u64, region: Region, write: bool) -> Option<Range<u64>> {
+    pub(super) fn range_around(
+        &self,
+        address: u64,
+        region: Region,
+        write: bool,
+    ) -> Option<Range<u64>> {
         let Context { shared, shared_bytes, local, local_bytes, .. } = self.context;
+        if matches!(region, Region::Global | Region::Generic)
+            && self.grid.workspace().contains(&address)
+        {
+            return Some(self.grid.workspace());
+        }
         let global = || {
             let (range, meter) = self.grid.target.space.find(address, write)?;
             Some(match meter {

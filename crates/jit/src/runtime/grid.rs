@@ -15,7 +15,7 @@ use super::floor::{Admission, Place, Seat};
 use super::group::Threads;
 use super::pace::{Meter, Pace, Usage};
 use super::timeline::GridClock;
-use super::{Executable, MAX_GRID, MAX_THREADS, pool};
+use super::{Executable, MAX_GRID, MAX_THREADS, System, pool};
 use crate::layout::MAX_SHARED_BYTES;
 use crate::{AddressSpace, Failure, Launch, LaunchError, Program, thread_count};
 
@@ -53,7 +53,10 @@ pub struct GridState {
     pub dynamic_shared_bytes: u32,
     pub multiprocessors: u32,
     pub clock: GridClock,
+    pub system: Option<Arc<System>>,
     parameters: Box<[Line]>,
+    /// What a cooperative grid's barrier counts in.
+    workspace: Option<AtomicU64>,
     blocks: u64,
     /// The most blocks that may be parked before no new one starts.
     residency: usize,
@@ -103,10 +106,8 @@ impl GridState {
     ) -> Result<Arc<Self>, LaunchError> {
         static LAUNCHES: AtomicU64 = AtomicU64::new(1);
         let info = &target.program.kernels()[kernel];
-        let shared_bytes = match launch.dynamic_shared_bytes {
-            0 => info.shared_bytes.into(),
-            dynamic => target.program.dynamic_shared_offset(kernel) + u64::from(dynamic),
-        };
+        let shared_bytes =
+            target.program.footprint(kernel)?.block_bytes(launch.dynamic_shared_bytes);
         let threads =
             check(launch, info.parameter_bytes, shared_bytes).map_err(LaunchError::Invalid)?;
         let lines = launch.parameters[..info.parameter_bytes as usize].chunks(64).map(|bytes| {
@@ -138,7 +139,9 @@ impl GridState {
             shared_bytes,
             dynamic_shared_bytes: launch.dynamic_shared_bytes,
             multiprocessors,
+            system: launch.system.cloned(),
             parameters: lines.collect(),
+            workspace: launch.cooperative.then(AtomicU64::default),
             blocks,
             residency: if launch.cooperative || is_timed { usize::MAX } else { residency },
             seat,
@@ -176,6 +179,16 @@ impl GridState {
     pub fn parameters(&self) -> Range<u64> {
         let start = address_of(&self.parameters);
         start..start + u64::from(self.target.program.kernels()[self.kernel].parameter_bytes)
+    }
+
+    /// Empty, and at 0, unless the grid is cooperative.
+    pub fn workspace(&self) -> Range<u64> {
+        let start = self.workspace.as_ref().map(|word| word.as_ptr().expose_provenance() as u64);
+        start.map_or(0..0, |start| start..start + 8)
+    }
+
+    pub fn origin_of(&self, line: u32) -> Option<String> {
+        self.target.program.origin_of(self.kernel, line)
     }
 
     /// A block's index and multiprocessor.

@@ -7,7 +7,7 @@ use std::{io, ptr};
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use crate::CompileError;
-use crate::artifact::{Artifact, Wait};
+use crate::artifact::{Artifact, Service, SystemCall, Wait};
 
 /// Private memory that is committed when touched, and whose allocation can fail.
 #[derive(Default)]
@@ -65,6 +65,7 @@ pub struct Executable {
     pub artifact: Artifact,
     pub max_exits: usize,
     pub sleeps: bool,
+    pub allocates: bool,
 }
 
 impl Executable {
@@ -75,7 +76,9 @@ impl Executable {
             artifact.segments.iter().map(|segment| segment.exits.len()).fold(1, usize::max);
         let mut exits = artifact.segments.iter().flat_map(|segment| &segment.exits);
         let sleeps = exits.any(|exit| exit.wait == Wait::Sleep);
-        Ok(Self { pages, artifact, max_exits, sleeps })
+        let malloc = Service::System(SystemCall::Allocate);
+        let allocates = artifact.requests.iter().any(|request| request.service == malloc);
+        Ok(Self { pages, artifact, max_exits, sleeps, allocates })
     }
 
     fn install(code: &[u8]) -> io::Result<Pages> {

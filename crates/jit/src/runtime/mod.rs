@@ -8,17 +8,23 @@ mod engine;
 mod floor;
 mod grid;
 mod group;
+mod heap;
+mod matrix;
 mod memory;
 mod pace;
 mod pool;
+mod printf;
+mod system;
 mod timeline;
 mod warp;
 
 pub use context::{Context, Coordinates, Record, Window, block_size};
 pub use floor::{Floor, Multiprocessors, Placement};
 pub use grid::{GridState, Target};
+pub use heap::Heap;
 pub use memory::Executable;
 pub use pace::{Traffic, Usage};
+pub use system::System;
 pub use timeline::{Moment, Timeline};
 
 pub const MAX_THREADS: u32 = 1024;

@@ -64,6 +64,12 @@ fn compute(collective: Collective, peers: u32, words: &mut [Words]) {
                 up_to((lane & segment) | (index & !segment), bound)
             });
         }
+        Collective::Matrix(operation) => {
+            let mut operands = [[0; 3]; WARP];
+            lanes(peers).for_each(|lane| operands[lane].copy_from_slice(&words[lane][1..]));
+            let results = super::matrix::compute(operation, &operands);
+            return lanes(peers).for_each(|lane| words[lane][..2].copy_from_slice(&results[lane]));
+        }
         Collective::MatchAny => {
             return lanes(peers).for_each(|lane| words[lane][0] = equal_to(values[lane]).into());
         }

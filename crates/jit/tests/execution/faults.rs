@@ -22,6 +22,7 @@ fn an_overrun_by_one_word_names_its_thread_address_and_line() {
             thread: [7, 2, 1],
             address: device.address(3 * 48 - 1),
             line: line_of(&module("", &body), "st.global"),
+            origin: None,
             message: None,
         };
         assert_eq!(fault, expected);
@@ -139,4 +140,14 @@ fn ranges_that_overlap_or_wrap_are_not_mapped() {
     assert!(matches!(map(device.address(0) - 4, 5), Err(MapError::Overlap { .. })));
     assert!(matches!(map(u64::MAX - 3, 8), Err(MapError::Range { .. })));
     assert!(matches!(map(4096, 0), Err(MapError::Range { .. })));
+}
+
+#[test]
+fn a_fault_names_its_source_line_where_there_is_one() {
+    let declarations = ".file 1 \"main.py\"\n.file 2 \"helper.py\"
+        .func helper() {\n.loc 2 30 1\nret;\n}\n.func wild() {\n.loc 2 41 5\nst.u32 [8], 1;\n}";
+    let source = |body| fault(declarations, body).origin;
+    assert_eq!(source(".loc 1 7 0\ncall helper;\ntrap;").as_deref(), Some("main.py:7"));
+    assert_eq!(source(".loc 1 7 0\ncall wild;").as_deref(), Some("helper.py:41"));
+    assert_eq!(source(".loc 1 0 0\ntrap;"), None);
 }

@@ -14,10 +14,11 @@ fn a_program_describes_its_kernels_and_variables() {
         .entry mixed(.param .u8 a, .param .f64 b, .param .align 4 .b8 c[6]) .maxntid 64, 2 { call helper; }";
     let program = Program::load(&module(declarations, ""), None).unwrap();
     assert_eq!((program.ptx_version(), program.target()), ((8, 0), 80));
-    let info = &program.kernels()[program.kernel_index("mixed").unwrap()];
+    let index = program.kernel_index("mixed").unwrap();
+    let (info, memory) = (&program.kernels()[index], program.footprint(index).unwrap());
     let parameters = [(0, 1), (8, 8), (16, 6)].map(|(offset, size)| Parameter { offset, size });
     assert_eq!(info.parameters, parameters);
-    let sizes = [info.parameter_bytes, info.shared_bytes, info.local_bytes, info.const_bytes];
+    let sizes = [info.parameter_bytes, memory.shared_bytes, memory.local_bytes, info.const_bytes];
     assert_eq!((sizes, info.max_threads), ([22, 28, 24, 12], Some([64, 2, 1])));
     let variables = program.variables().iter().map(|v| (&*v.name, v.space, v.size, v.alignment));
     let expected =
@@ -36,11 +37,10 @@ fn invalid_text_fails_to_load() {
 
 #[test]
 fn an_unimplemented_instruction_fails_only_its_kernel() {
-    let text =
-        module(".entry exotic() { .reg .b32 a;\nmovmatrix.sync.aligned.m8n8.trans.b16 a, a; }", "");
+    let text = module(".entry exotic() { .reg .b32 a;\nvshl.u32.u32.u32.wrap a, a, a; }", "");
     let program = Program::load(&text, None).unwrap();
-    let what = "`movmatrix.sync.aligned.m8n8.trans.b16`".into();
-    let expected = CompileError::Unsupported { line: line_of(&text, "movmatrix"), what };
+    let what = "`vshl.u32.u32.u32.wrap`".into();
+    let expected = CompileError::Unsupported { line: line_of(&text, "vshl"), what };
     assert_eq!(program.compile(program.kernel_index("exotic").unwrap()), Err(expected));
     program.compile(program.kernel_index("main").unwrap()).unwrap();
 }

@@ -126,3 +126,40 @@ fn carries() {
         }
     });
 }
+
+#[test]
+fn video_instructions() {
+    type Exact = fn(i128, i128) -> i128;
+    let operations: [(&str, Exact); 7] = [
+        ("vadd", |a, b| a + b),
+        ("vsub", |a, b| a - b),
+        ("vavrg", |a, b| (a + b) / 2 + (a + b) % 2),
+        ("vabsdiff", |a, b| (a - b).abs()),
+        ("vmin", i128::min),
+        ("vmax", i128::max),
+        ("vset", |a, b| (a <= b).into()),
+    ];
+    let variants =
+        [("s8", "u8", ""), ("u8", "u8", ".add"), ("s16", "s16", ".sat"), ("u16", "s16", ".sat")];
+    suite(|s| {
+        for ((name, exact), (left, right, ending)) in
+            operations.iter().flat_map(|it| variants.map(|v| (*it, v)))
+        {
+            let (bits, signs) = (width(left), [left, right].map(|ty| &ty[..1]));
+            let types = format!("{}32.{}32", signs[0], signs[1]);
+            let form = match name {
+                "vset" => format!("vset{}.{types}.le{}", 32 / bits, ending.replace(".sat", "")),
+                _ => format!("{name}{}.{}32.{types}{ending}", 32 / bits, signs[0]),
+            };
+            s.check(form, "u32", ["u32"; 3], |[a, b, c]| {
+                let lane = |shift| match exact(wrap(a >> shift, left), wrap(b >> shift, right)) {
+                    value if ending == ".add" => value,
+                    value if ending == ".sat" => low(saturate(value, left), bits) << shift,
+                    value => low(value, bits) << shift,
+                };
+                let lanes: i128 = (0..32).step_by(bits as usize).map(lane).sum();
+                low(lanes + if ending == ".add" { c } else { 0 }, 32)
+            });
+        }
+    });
+}

@@ -14,4 +14,6 @@ mod float;
 mod harness;
 mod inputs;
 mod integer;
+mod matrix;
+mod sizes;
 mod warp;

@@ -187,3 +187,19 @@ fn lane_registers() {
         }
     });
 }
+
+#[test]
+fn election() {
+    suite(|s| {
+        for mask in MASKS {
+            let code = format!(
+                ".reg .pred chosen; {} @chosen add.u32 %d, %d, 100;",
+                within(mask, "elect.sync %d|chosen")
+            );
+            let leader = mask.trailing_zeros() as usize;
+            s.check_group(code, "b32", &["b32"], WARP, |_, lane| {
+                member(mask, lane, || leader as i128 + if lane == leader { 100 } else { 0 })
+            });
+        }
+    });
+}

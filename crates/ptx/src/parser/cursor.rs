@@ -29,9 +29,22 @@ impl<'a> Cursor<'a> {
             let (length, limit) = (text.len(), limits::TEXT_BYTES);
             return Err(invalid(1, format!("the text has {length} bytes; the limit is {limit}")));
         }
-        let mut lexer = Lexer::new(text);
+        Ok(Self::over(Lexer::new(text, 1)))
+    }
+
+    pub fn over(mut lexer: Lexer<'a>) -> Self {
         let next = lexer.token();
-        Ok(Cursor { lexer, next, previous: next, depth: 0 })
+        Cursor { lexer, next, previous: next, depth: 0 }
+    }
+
+    pub fn text(&self) -> &'a str {
+        self.lexer.text()
+    }
+
+    /// Passes over all from the next token to an offset that is so many lines further down.
+    pub fn skip(&mut self, to: usize, lines: usize) {
+        self.lexer.skip(to, lines);
+        self.advance();
     }
 
     pub fn peek(&self) -> &Token<'a> {

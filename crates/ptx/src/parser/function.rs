@@ -58,7 +58,8 @@ impl<'a> Parser<'a> {
         function.parameters = self.bind_parameters(parameters)?;
         if defines {
             self.frame.id = Some(id);
-            function.body = Some(self.body()?);
+            let deferred = if is_kernel { self.defer(id, keyword) } else { None };
+            function.body = Some(deferred.map_or_else(|| self.body(), Ok)?);
         } else {
             self.cursor.expect(";")?;
         }

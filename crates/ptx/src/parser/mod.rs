@@ -9,15 +9,18 @@ mod function;
 mod header;
 mod initializer;
 mod instruction;
+mod lazy;
 mod scope;
 mod variable;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::cursor::{Cursor, invalid};
+pub use self::lazy::LazyModule;
+use self::lazy::Unread;
 use self::scope::{Frame, Scope};
 use crate::outline::{Mention, Outline, Span};
-use crate::{Linkage, Module, ParseError, Prototype, Target};
+use crate::{FunctionId, Linkage, Module, ParseError, Prototype, Target};
 
 type Result<T> = std::result::Result<T, ParseError>;
 
@@ -26,11 +29,11 @@ type Result<T> = std::result::Result<T, ParseError>;
 /// A module that parses is not thereby valid: the combinations of modifiers and the types of
 /// operands are checked only where one rule covers all variants of an instruction.
 pub fn parse(text: &str) -> Result<Module> {
-    Ok(Parser::run(text, None)?.module)
+    Ok(Parser::open(text)?.run()?.module)
 }
 
 pub(crate) fn parse_with_outline(text: &str) -> Result<(Module, Outline)> {
-    let parser = Parser::run(text, Some(Outline::default()))?;
+    let parser = Parser { outline: Some(Outline::default()), ..Parser::open(text)? }.run()?;
     Ok((parser.module, parser.outline.unwrap_or_default()))
 }
 
@@ -50,26 +53,38 @@ struct Parser<'a> {
     file_numbers: FxHashSet<u32>,
     initializer_bytes: usize,
     outline: Option<Outline>,
+    /// The kernels whose bodies were passed over, if any may be.
+    unread: Option<FxHashMap<FunctionId, Unread>>,
 }
 
 impl<'a> Parser<'a> {
-    fn run(text: &'a str, outline: Option<Outline>) -> Result<Self> {
+    /// Reads the header.
+    fn open(text: &'a str) -> Result<Self> {
         let mut cursor = Cursor::new(text)?;
-        let mut parser = Parser {
-            module: header::read(&mut cursor)?,
+        let module = header::read(&mut cursor)?;
+        Ok(Self::new(cursor, module))
+    }
+
+    fn new(cursor: Cursor<'a>, module: Module) -> Self {
+        Parser {
+            module,
             cursor,
             prototypes: Vec::new(),
             scopes: vec![Scope::default()],
             frame: Frame::default(),
             file_numbers: FxHashSet::default(),
             initializer_bytes: 0,
-            outline,
-        };
-        while !parser.cursor.at_end() {
-            parser.module_statement()?;
+            outline: None,
+            unread: None,
         }
-        parser.check_definitions()?;
-        Ok(parser)
+    }
+
+    fn run(mut self) -> Result<Self> {
+        while !self.cursor.at_end() {
+            self.module_statement()?;
+        }
+        self.check_definitions()?;
+        Ok(self)
     }
 
     fn module_statement(&mut self) -> Result<()> {

@@ -60,6 +60,10 @@ fn split_index(name: &str) -> Option<(&str, u32)> {
 }
 
 impl Scope<'_> {
+    pub fn has_ranges(&self) -> bool {
+        !self.ranges.is_empty()
+    }
+
     fn declares(&self, name: &str) -> bool {
         let in_range = |(prefix, index)| self.ranges.get(prefix).is_some_and(|r| index < r.count);
         self.names.contains_key(name)

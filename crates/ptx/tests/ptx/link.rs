@@ -137,3 +137,33 @@ fn errors_name_the_symbol_and_the_inputs() {
         assert_eq!(linked(inputs).unwrap_err().to_string(), message);
     }
 }
+
+/// An `ar` archive, whose members have short names.
+fn archive(members: &[String]) -> Vec<u8> {
+    let entry = |(index, text): (usize, &String)| {
+        let (name, padding) = (format!("{index}.ptx/"), "\n".repeat(text.len() % 2));
+        format!("{name:16}{:<12}{:<6}{:<6}{:<8}{:<10}`\n{text}{padding}", 0, 0, 0, 644, text.len())
+    };
+    format!("!<arch>\n{}", members.iter().enumerate().map(entry).collect::<String>()).into_bytes()
+}
+
+#[test]
+fn an_archive_gives_only_the_members_that_are_needed() {
+    let members = [
+        module(".visible .func g() { ret; }"),
+        "host code".into(),
+        module(".visible .func unwanted() { ret; } .visible .entry k() { ret; }"),
+        module(".extern .func g(); .visible .func f() { call g; }"),
+    ];
+    let link = |members: &[String]| {
+        let archives = [Archive::new("lib.a", &archive(members)).unwrap()];
+        link_with_archives(&[LinkInput { name: "main", text: &module(CALLER) }], &archives, 80)
+    };
+    let linked = parse(&link(&members).unwrap()).unwrap();
+    let defined = linked.functions.iter().filter(|it| it.is_defined()).map(|it| &*it.name);
+    assert_eq!(defined.collect::<Vec<_>>(), ["f", "k", "g"]);
+    let missing = LinkError::Unresolved { symbol: "g".into(), input: "lib.a(2.ptx)".into() };
+    assert_eq!(link(&members[1..]), Err(missing));
+    assert!(Archive::new("lib.a", &archive(&members)[..100]).is_err());
+    assert!(Archive::new("lib.a", b"not an archive").is_err());
+}

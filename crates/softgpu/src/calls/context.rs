@@ -229,9 +229,11 @@ fn with_limit<T>(limit: CUlimit, act: impl FnOnce(&mut usize) -> T) -> CudaResul
 }
 
 pub fn cuCtxSetLimit(limit: CUlimit, value: usize) -> CudaResult<()> {
+    let system = current::healthy()?.system.clone();
     with_limit(limit, |slot| {
         valid(match limit {
             CU_LIMIT_STACK_SIZE => value <= MAX_STACK_BYTES,
+            CU_LIMIT_MALLOC_HEAP_SIZE => system.heap.get().is_none(),
             CU_LIMIT_MAX_L2_FETCH_GRANULARITY => value <= 128,
             CU_LIMIT_PERSISTING_L2_CACHE_SIZE => value == 0,
             _ => true,

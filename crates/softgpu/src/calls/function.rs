@@ -153,7 +153,8 @@ pub unsafe fn cuOccupancyAvailableDynamicSMemPerBlock(
         ffi::put(
             bytes,
             size(
-                room.saturating_sub(function.entry.info().shared_bytes.into()).min(allowed.into()),
+                room.saturating_sub(function.entry.footprint().shared_bytes.into())
+                    .min(allowed.into()),
             ),
         )
     }

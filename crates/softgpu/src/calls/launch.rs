@@ -61,6 +61,9 @@ unsafe fn launch(
     // SAFETY: the caller's arguments, for this kernel.
     unsafe { pack_arguments(&entry.layout, arguments, extra, &mut parameters) }?;
     entry.compile()?;
+    if function.kernel.allocates() {
+        context.open_heap()?;
+    }
     let kernel = function.kernel.clone();
     let launch = KernelLaunch { kernel, shape, parameters, cooperative, resident };
     if !capture(&stream, || Task::Kernel(function.handle, launch.clone()))? {

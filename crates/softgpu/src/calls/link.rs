@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_uint, c_void};
 use gpupool_api::export::refuse;
 use gpupool_api::jit_options::JitOptions;
 use gpupool_api::*;
-use gpupool_ptx::{LinkError, LinkInput};
+use gpupool_ptx::{Archive, LinkError, LinkInput, link_with_archives};
 use parking_lot::Mutex;
 
 use super::module::RawOptions;
@@ -26,6 +26,7 @@ struct State {
     options: JitOptions,
     /// Each input's name and text.
     inputs: Vec<(String, String)>,
+    archives: Vec<Archive>,
     /// Every result stays valid until the link is destroyed.
     outputs: Vec<Vec<u8>>,
 }
@@ -55,6 +56,7 @@ pub unsafe fn cuLinkCreate_v2(
         let state = State {
             options: JitOptions::read(count, options, values)?,
             inputs: Vec::new(),
+            archives: Vec::new(),
             outputs: Vec::new(),
         };
         let link = Link { context: context.id, state: Mutex::new(state) };
@@ -77,26 +79,26 @@ unsafe fn add(
             && !data.is_empty()
             && data.len() <= gpupool_api::image::MAX_IMAGE_BYTES,
     )?;
-    if matches!(kind, CU_JIT_INPUT_LIBRARY | CU_JIT_INPUT_NVVM) {
-        return Err(refuse(
-            "on the software device, linking NVVM IR or an archive (such as cudadevrt, for grid-wide barriers)",
-        ));
+    if kind == CU_JIT_INPUT_NVVM {
+        return Err(refuse("on the software device, linking NVVM IR"));
     }
-    if state.inputs.len() == MAX_INPUTS {
+    if state.inputs.len() + state.archives.len() == MAX_INPUTS {
         return Err(refuse(&format!("a link of more than {MAX_INPUTS} inputs")));
     }
+    let State { options: common, inputs, archives, .. } = &mut *state;
     let read = || {
+        if kind == CU_JIT_INPUT_LIBRARY {
+            archives.push(Archive::new(&name, data)?);
+            return Ok(());
+        }
         let text = image::ptx(data, driver.model().sm())?;
         gpupool_ptx::parse(&text)
             .map_err(|error| LinkError::Parse { input: name.clone(), error })?;
-        Ok(text.into_owned())
+        inputs.push((name, text.into_owned()));
+        Ok(())
     };
     // SAFETY: the caller's arrays, and the link's, which outlive it.
-    let text = unsafe {
-        logged(&[&state.options, &JitOptions::read(options.0, options.1, options.2)?], read)
-    }?;
-    state.inputs.push((name, text));
-    Ok(())
+    unsafe { logged(&[common, &JitOptions::read(options.0, options.1, options.2)?], read) }
 }
 
 #[expect(clippy::too_many_arguments, reason = "NVIDIA's signature")]
@@ -145,13 +147,14 @@ pub unsafe fn cuLinkComplete(
     image: *mut *mut c_void,
     size: *mut usize,
 ) -> CudaResult<()> {
-    let link = driver()?.links.get(handle.0)?;
+    let (link, sm) = (driver()?.links.get(handle.0)?, driver()?.model().sm());
     let mut state = link.state.lock();
     let inputs: Vec<_> = state.inputs.iter().map(|(name, text)| LinkInput { name, text }).collect();
     // SAFETY: the caller's pointers, and the link's options, which outlive it.
     unsafe {
         let mut output =
-            logged(&[&state.options], || Ok(gpupool_ptx::link(&inputs)?))?.into_bytes();
+            logged(&[&state.options], || Ok(link_with_archives(&inputs, &state.archives, sm)?))?
+                .into_bytes();
         output.push(0);
         ffi::put(image, output.as_mut_ptr().cast())?;
         ffi::put_optional(size, output.len());
