@@ -6,7 +6,7 @@ from pathlib import Path
 from harness import Background, answers, environment_of
 
 TENANT = (sys.executable, Path(__file__).with_name("tenant.py"))
-WAYS = ("plain", "pitched", "pool", "virtual")
+WAYS = ("plain", "pitched", "managed", "pool", "virtual")
 OUT_OF_MEMORY = 2
 DIRTY = {"GPUPOOL_SOFT_SETTINGS": "dirty=on"}
 

@@ -114,6 +114,8 @@ class Tenant(puppet.Commands):
             address = output(
                 c_uint64, "cuMemAllocPitch_v2", byref(c_size_t()), c_size_t(1000), c_size_t(size.value >> 10), 4
             )
+        elif way == "managed":
+            address = output(c_uint64, "cuMemAllocManaged", size, 1)
         elif way == "pool":
             address = output(c_uint64, "cuMemAllocAsync", size, None)
         else:

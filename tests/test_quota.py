@@ -76,7 +76,8 @@ def test_tenants_of_a_full_device_neither_disturb_nor_see_each_other(gpupool, tm
             assert [steady.ask("check"), greedy.ask("check")] == ["ok"] * 2
             os.killpg(greedy.pid, signal.SIGKILL)
             with Background(*node.run("--memory", "16MiB", "--wait", "1m"), *TENANT, "init") as heir:
-                assert [heir.answer(), *(heir.ask(f"take 4 {way}") for way in WAYS)] == ["ok"] * 5
+                takes = ["take 6", *(f"take 2 {way}" for way in WAYS)]
+                assert [heir.answer(), *map(heir.ask, takes)] == ["ok"] * 7
             assert [steady.ask("use 0 3"), steady.ask("check")] == ["ok"] * 2
 
 

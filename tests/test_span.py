@@ -16,7 +16,7 @@ PUPPET = (sys.executable, Path(__file__).with_name("span_puppet.py"))
 INVALID_VALUE = 1
 PEER_ACCESS_UNSUPPORTED = 217
 ILLEGAL_ADDRESS = 700
-TWO_DEVICE_CASES = ("devices/", "libraries/", "peers/", "exchanges/", "range_over")
+TWO_DEVICE_CASES = ("devices/", "libraries/", "peers/", "exchanges/", "range_over", "managed/")
 
 
 @pytest.fixture(scope="module")

@@ -80,3 +80,60 @@ impl Copy2d {
         (0..self.rows).map(move |row| (at(target, row), at(source, row)))
     }
 }
+
+/// One layer of a copy in three dimensions.
+pub fn layer(copy: &CUDA_MEMCPY3D, index: usize) -> CudaResult<CUDA_MEMCPY2D> {
+    let row = |y: usize, z: usize, height| {
+        let rows = z.checked_add(index).and_then(|layers| layers.checked_mul(height));
+        rows.and_then(|rows| rows.checked_add(y)).ok_or(CudaError::INVALID_VALUE)
+    };
+    Ok(CUDA_MEMCPY2D {
+        srcXInBytes: copy.srcXInBytes,
+        srcY: row(copy.srcY, copy.srcZ, copy.srcHeight)?,
+        srcMemoryType: copy.srcMemoryType,
+        srcHost: copy.srcHost,
+        srcDevice: copy.srcDevice,
+        srcArray: copy.srcArray,
+        srcPitch: copy.srcPitch,
+        dstXInBytes: copy.dstXInBytes,
+        dstY: row(copy.dstY, copy.dstZ, copy.dstHeight)?,
+        dstMemoryType: copy.dstMemoryType,
+        dstHost: copy.dstHost,
+        dstDevice: copy.dstDevice,
+        dstArray: copy.dstArray,
+        dstPitch: copy.dstPitch,
+        WidthInBytes: copy.WidthInBytes,
+        Height: copy.Height,
+    })
+}
+
+/// Has `each` make the pitched copies that one in three dimensions consists of. The last layer comes first, so that a
+/// copy which runs past its memory is refused before any of it is made.
+pub fn by_layers(
+    copy: &CUDA_MEMCPY3D,
+    mut each: impl FnMut(Copy2d) -> CudaResult<()>,
+) -> CudaResult<()> {
+    let CUDA_MEMCPY3D { Height: rows, Depth: layers, srcHeight, dstHeight, .. } = *copy;
+    if copy.srcLOD != 0 || copy.dstLOD != 0 || (layers > 1 && srcHeight.min(dstHeight) < rows) {
+        return Err(CudaError::INVALID_VALUE);
+    }
+    if [srcHeight, dstHeight] == [rows; 2] || [copy.WidthInBytes, rows, layers].contains(&0) {
+        let rows = rows.checked_mul(layers).ok_or(CudaError::INVALID_VALUE)?;
+        return each(Copy2d::decode(&CUDA_MEMCPY2D { Height: rows, ..layer(copy, 0)? })?);
+    }
+    (0..layers).rev().try_for_each(|index| each(Copy2d::decode(&layer(copy, index)?)?))
+}
+
+impl From<CUDA_MEMCPY3D_PEER> for CUDA_MEMCPY3D {
+    fn from(copy: CUDA_MEMCPY3D_PEER) -> Self {
+        // SAFETY: they differ only in that the contexts stand where two pointers are reserved.
+        unsafe { std::mem::transmute(copy) }
+    }
+}
+
+impl CUDA_MEMCPY3D_PEER {
+    /// Whether the call that takes no stream has to wait for it.
+    pub fn involves_host(&self) -> bool {
+        [self.srcMemoryType, self.dstMemoryType] != [CU_MEMORYTYPE_DEVICE; 2]
+    }
+}

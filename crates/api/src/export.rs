@@ -34,6 +34,20 @@ pub fn say(line: &str) {
     _ = std::io::stderr().write_all(format!("gpupool: {line}\n").as_bytes());
 }
 
+/// Writes what kernels printed to the C library's standard output, after what the program has printed there.
+pub fn print(bytes: &[u8]) {
+    unsafe extern "C" {
+        static stdout: *mut c_void;
+        fn fwrite(data: *const c_void, size: usize, count: usize, stream: *mut c_void) -> usize;
+        fn fflush(stream: *mut c_void) -> c_int;
+    }
+    // SAFETY: the bytes are that long, and the stream does its own locking.
+    unsafe {
+        fwrite(bytes.as_ptr().cast(), 1, bytes.len(), stdout);
+        fflush(stdout);
+    }
+}
+
 /// Writes a line to stderr unless this process has written it before.
 pub fn say_once(line: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());

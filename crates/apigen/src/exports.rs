@@ -97,6 +97,8 @@ fn body(row: &Row, index: usize, library: Library, per_thread: bool) -> String {
     let symbol = row.same_as.as_deref().unwrap_or(&row.symbol);
     let call = if row.group.starts_with("Graphs") {
         format!("gpupool_graph::calls::{symbol}::<crate::graph::Host>({arguments})")
+    } else if row.group == "Managed memory: hints" {
+        format!("managed::{symbol}::<crate::calls::Managed>({arguments})")
     } else if row.name() == "cuGetProcAddress" {
         format!("export::{symbol}(ENTRIES, {arguments})")
     } else if SHARED.contains(&symbol) {

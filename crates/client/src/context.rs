@@ -36,6 +36,7 @@ pub struct Context {
     pub flags: AtomicU32,
     pub device_heap: Id,
     pub pinned_heap: Id,
+    pub managed_heap: Id,
     /// For the pinned memory that copies pass through on `shm`.
     pub bounce_heap: Id,
     /// The contexts whose memory it has been given access to.
@@ -128,6 +129,7 @@ impl Session {
             flags: flags.into(),
             device_heap: self.open_heap(mint(), Home::Device(ordinal), None),
             pinned_heap,
+            managed_heap: self.open_managed_heap(ordinal),
             bounce_heap: self.open_bounce_heap(pinned_heap),
             peers: Mutex::default(),
             unmarked: Default::default(),

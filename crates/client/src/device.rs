@@ -11,7 +11,6 @@ use crate::part::Part;
 
 /// Features that a device may have and that do not reach the program through a worker.
 const ABSENT: &[CUdevice_attribute] = &[
-    CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
     CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
     CU_DEVICE_ATTRIBUTE_DIRECT_MANAGED_MEM_ACCESS_FROM_HOST,
     CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS,

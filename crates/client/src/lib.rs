@@ -6,7 +6,8 @@
 //!
 //! Whichever thread is reading a link handles notices, and must neither send nor wait for a lock that is held while
 //! sending: the worker may not be able to read until its own notices are taken. Locks are otherwise taken in this
-//! order: a device's primary context, `Library::copies`, `Memory::mapping`, `Mirrors::sending`, `Stream::sent`, the `Outbox`.
+//! order: a device's primary context, `Library::copies`, `Memory::variables`, `Memory::mapping`,
+//! `Mirrors::sending`, `Stream::sent`, the `Outbox`.
 
 mod calls;
 mod carriage;

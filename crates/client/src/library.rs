@@ -75,6 +75,7 @@ impl Session {
             };
             CudaError::check(part.ask_with_image(&library.image, load)?.status)?;
             copies.insert((part.index, name));
+            self.share_variables(name, part)?;
         }
         if let Some(inputs) = lookup.filter(|_| !copies.contains(&(part.index, object))) {
             part.ask(Call { context: None, inputs })?;

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use gpupool_api::export;
 use gpupool_wire::LinkError;
 use gpupool_wire::observation::journal::Entry;
 use gpupool_wire::observation::now;
@@ -36,10 +37,7 @@ impl Part {
             }
             Notice::Patch(patch) => self.mirrors.apply(&patch),
             Notice::Output { stderr: true, bytes } => _ = std::io::stderr().write_all(bytes),
-            Notice::Output { stderr: false, bytes } => {
-                let mut stdout = std::io::stdout();
-                _ = stdout.write_all(bytes).and_then(|()| stdout.flush());
-            }
+            Notice::Output { stderr: false, bytes } => export::print(bytes),
             Notice::Followed { stream, mark } => self.hear_of(stream, mark),
             Notice::Placement(placement) => observer::place(self.index, &placement),
             Notice::Alive => {}

@@ -39,6 +39,10 @@ enum End {
 }
 
 impl End {
+    fn is_managed(&self) -> bool {
+        matches!(self, Self::Pinned(region) if region.managed.is_some())
+    }
+
     fn memory(&self) -> Memory {
         match self {
             Self::Device(_) => Memory::Device,
@@ -77,7 +81,11 @@ impl Session {
             return if ordinary { Ok(End::Pageable) } else { Err(CudaError::INVALID_VALUE) };
         };
         let table = match (&region.origin, &region.context) {
-            (Origin::Global { .. }, Some(context)) => &context.part.globals,
+            (Origin::Global { .. }, Some(context)) => {
+                // The worker copies a managed variable as device memory, and so needs what the program wrote to it.
+                region.managed.as_ref().map_or(Ok(()), |_| context.part.push_mirrors())?;
+                &context.part.globals
+            }
             _ => &self.memory.regions,
         };
         let pieces = table.covering(side.address, side.span)?;
@@ -195,6 +203,9 @@ impl Session {
         let waited = match (to, from) {
             (Memory::Device, Memory::Device) => false,
             (Memory::Device, _) | (Memory::Pinned, Memory::Device) => manner == Manner::Synchronous,
+            (Memory::Pinned, Memory::Pinned) if target.is_managed() || source.is_managed() => {
+                manner == Manner::Synchronous
+            }
             // CUDA finishes a copy to pageable memory, or between host ranges, however it is called.
             _ => true,
         };
@@ -222,7 +233,10 @@ impl Session {
         waited: bool,
     ) -> CudaResult<()> {
         let reader = match ends {
-            (End::Device(owner), _) | (_, End::Device(owner)) => {
+            (End::Device(owner), other) | (other, End::Device(owner)) => {
+                if other.is_managed() {
+                    self.expose_managed(&*self.context_of(owner, &stream.context)?)?;
+                }
                 Some(self.devices()[owner.ordinal].part)
             }
             _ => None,
@@ -282,11 +296,19 @@ impl Session {
                 (_, End::Device(from)) => {
                     self.on_device(stream, from, |stream| self.download(stream, copy, timing))
                 }
-                _ => self.catch_up(stream).map(|()| {
-                    copy.row_addresses().for_each(|(target, source)| {
-                        (target as *mut u8).copy_from(source as *const u8, copy.width)
-                    });
-                }),
+                _ => {
+                    let move_rows = move || {
+                        for (target, source) in copy.row_addresses() {
+                            (target as *mut u8).copy_from(source as *const u8, copy.width);
+                        }
+                        Ok(())
+                    };
+                    if waited {
+                        self.catch_up(stream).and_then(|()| move_rows())
+                    } else {
+                        self.hold_for_transfer(stream, move_rows)
+                    }
+                }
             }
         }
     }

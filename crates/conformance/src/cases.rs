@@ -37,6 +37,7 @@ mod interprocess;
 mod launches;
 mod libraries;
 mod linking;
+mod managed;
 mod memory;
 mod modules;
 mod peers;
@@ -48,8 +49,8 @@ mod streams;
 mod virtual_memory;
 mod words;
 
-groups!(init devices contexts modules libraries linking launches streams implicit_order events memory pinned copies
-    fills peers exchanges pools virtual_memory green words capture graphs graph_nodes sequences processes interprocess errors);
+groups!(init devices contexts modules libraries linking launches streams implicit_order events memory pinned managed
+    copies fills peers exchanges pools virtual_memory green words capture graphs graph_nodes sequences processes interprocess errors);
 
 /// What a case needs of the process that it runs in.
 #[derive(Clone, Copy, PartialEq, Eq)]

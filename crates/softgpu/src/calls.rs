@@ -15,6 +15,7 @@ mod interprocess;
 mod launch;
 mod library;
 mod link;
+mod managed;
 mod memop;
 mod memory;
 mod module;
@@ -27,8 +28,8 @@ mod virtual_memory;
 
 pub use self::{
     context::*, copy::*, device::*, event::*, fill::*, function::*, green::*, interprocess::*,
-    launch::*, library::*, link::*, memop::*, memory::*, module::*, pinned::*, pointer::*, pool::*,
-    resource::*, stream::*, virtual_memory::*,
+    launch::*, library::*, link::*, managed::*, memop::*, memory::*, module::*, pinned::*,
+    pointer::*, pool::*, resource::*, stream::*, virtual_memory::*,
 };
 
 /// Refuses an argument that fails a check.

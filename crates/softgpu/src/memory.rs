@@ -8,6 +8,7 @@ use std::ffi::c_uint;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
+use gpupool_api::managed::Advice;
 use gpupool_api::*;
 use gpupool_jit::{Access, AddressSpace};
 use parking_lot::{Condvar, Mutex};
@@ -54,12 +55,25 @@ pub enum Kind {
     },
     /// A module's variable, which its kernels have this access to.
     Variable(Access),
+    /// From `cuMemAllocManaged`.
+    Managed(Arc<Advice>),
+    ManagedVariable(Arc<Advice>),
     /// From `cuMemHostAlloc`, with these flags.
     Pinned(c_uint),
     /// From `cuMemHostRegister`, with these flags.
     Registered(c_uint),
     Pooled(Arc<Pool>),
     Mapped(Arc<Physical>, Grants),
+}
+
+impl Kind {
+    /// `None` unless it is managed.
+    pub fn advice(&self) -> Option<&Arc<Advice>> {
+        match self {
+            Self::Managed(advice) | Self::ManagedVariable(advice) => Some(advice),
+            _ => None,
+        }
+    }
 }
 
 /// The context that a region was made in, and goes away with.
@@ -195,7 +209,9 @@ impl Region {
             Kind::Registered(flags) if flags & CU_MEMHOSTREGISTER_READ_ONLY != 0 => {
                 Some(Access::Read)
             }
-            Kind::Pinned(_) | Kind::Registered(_) => Some(Access::ReadWrite),
+            Kind::Pinned(_) | Kind::Registered(_) | Kind::Managed(_) | Kind::ManagedVariable(_) => {
+                Some(Access::ReadWrite)
+            }
             Kind::Pooled(pool) => pool.state.lock().grants.get(Location::Device(viewer.device)),
             Kind::Mapped(_, grants) => grants.get(Location::Device(viewer.device)),
         }

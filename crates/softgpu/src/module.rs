@@ -4,7 +4,7 @@
 use std::ffi::{CStr, CString, c_int};
 use std::sync::{Arc, OnceLock};
 
-use gpupool_api::export::{refuse, say_once};
+use gpupool_api::export::say_once;
 use gpupool_api::*;
 use gpupool_jit::{Access, CompileError, Footprint, Instance, KernelInfo, Program, VariableSpace};
 use parking_lot::Mutex;
@@ -14,13 +14,15 @@ use crate::context::Context;
 use crate::driver::Driver;
 use crate::handles::mint;
 use crate::image::{self, Rejection};
-use crate::memory::Kind;
-use crate::pages::{pointer, size};
+use crate::memory::{Kind, Location, Region};
+use crate::pages::{Pages, pointer, size};
 
 /// A program, and the entry point of each of its kernels.
 pub struct Code {
     pub program: Program,
     entries: Vec<Arc<Entry>>,
+    /// By its index, each managed variable that has been made. A library's modules share them.
+    managed: Mutex<FxHashMap<usize, u64>>,
 }
 
 /// One kernel of a program, in whatever context.
@@ -108,7 +110,7 @@ impl Code {
             })
         };
         let entries = program.kernels().iter().enumerate().map(entry).collect();
-        Ok(Arc::new(Self { program, entries }))
+        Ok(Arc::new(Self { program, entries, managed: Mutex::default() }))
     }
 
     pub fn kernel_index(&self, name: &CStr) -> CudaResult<usize> {
@@ -116,6 +118,11 @@ impl Code {
             .ok()
             .and_then(|name| self.program.kernel_index(name))
             .ok_or(CudaError::NOT_FOUND)
+    }
+
+    fn free_managed(&self, driver: &Driver) {
+        let addresses = Vec::from_iter(self.managed.lock().drain().map(|(_, address)| address));
+        free_where(driver, &addresses, |kind| matches!(kind, Kind::ManagedVariable(_)));
     }
 
     pub fn kernel_count(&self) -> u32 {
@@ -159,21 +166,40 @@ impl Module {
         code: Arc<Code>,
         in_library: bool,
     ) -> CudaResult<Arc<Self>> {
-        let mut variables = Vec::new();
-        for variable in code.program.variables() {
+        let (mut variables, mut managed) = (Vec::new(), code.managed.lock());
+        let earlier = managed.clone();
+        for (index, variable) in code.program.variables().iter().enumerate() {
             let access = if variable.space == VariableSpace::Const {
                 Access::Read
             } else {
                 Access::ReadWrite
             };
-            let address =
-                context.allocate(variable.size.max(1), variable.alignment, Kind::Variable(access));
-            variables.push(address.inspect_err(|_| free_variables(context.driver, &variables))?);
+            let len = variable.size.max(1);
+            let address = match earlier.get(&index) {
+                Some(&address) => Ok(address),
+                None if variable.managed => allocate_managed(context, len, in_library)
+                    .inspect(|&address| _ = managed.insert(index, address)),
+                None => context.allocate(len, variable.alignment, Kind::Variable(access)),
+            };
+            match address {
+                Ok(address) => variables.push(address),
+                Err(error) => {
+                    let new = managed.extract_if(|index, _| !earlier.contains_key(index));
+                    let new = Vec::from_iter(new.map(|(_, address)| address));
+                    free_where(context.driver, &new, |_| true);
+                    free_variables(context.driver, &variables);
+                    return Err(error);
+                }
+            }
         }
+        drop(managed);
         let instance = Instance::new(&code.program, &context.space, &variables);
         for (index, (variable, &address)) in
             code.program.variables().iter().zip(&variables).enumerate()
         {
+            if earlier.contains_key(&index) {
+                continue;
+            }
             let bytes = instance.initial_bytes(index);
             // SAFETY: at most the variable's size, into memory that nothing else has the address of
             // yet.
@@ -206,6 +232,9 @@ impl Module {
         }
         module.context.drain();
         free_variables(driver, &module.variables);
+        if !module.in_library {
+            module.code.free_managed(driver);
+        }
         Ok(())
     }
 
@@ -234,19 +263,27 @@ impl Module {
         let (variable, &address) = variables
             .find(|(it, _)| it.name.as_bytes() == name.to_bytes())
             .ok_or(CudaError::NOT_FOUND)?;
-        if variable.managed {
-            return Err(refuse("a managed variable"));
-        }
         Ok((address, size(variable.size)))
     }
 }
 
+/// A library's outlasts every context.
+fn allocate_managed(context: &Context, len: u64, in_library: bool) -> CudaResult<u64> {
+    let (location, kind) =
+        (Location::Device(context.device.ordinal), Kind::ManagedVariable(Arc::default()));
+    let charge = context.driver.charge(location, len)?;
+    let mut region = Region::adopt(Pages::secluded(len)?, len, kind, location);
+    (region.owner, region.charge) = ((!in_library).then(|| context.owner()), Some(charge));
+    context.driver.memory.write().insert(region)
+}
+
 fn free_variables(driver: &Driver, addresses: &[u64]) {
+    free_where(driver, addresses, |kind| matches!(kind, Kind::Variable(_)));
+}
+
+fn free_where(driver: &Driver, addresses: &[u64], frees: fn(&Kind) -> bool) {
     let mut map = driver.memory.write();
-    let retired = addresses
-        .iter()
-        .filter_map(|&start| map.retire(start, |kind| matches!(kind, Kind::Variable(_))))
-        .collect();
+    let retired = addresses.iter().filter_map(|&start| map.retire(start, frees)).collect();
     drop(map);
     driver.free(retired);
 }
@@ -294,6 +331,7 @@ impl Library {
         // A module that is missing went with its context.
         let modules = std::mem::take(&mut *library.modules.lock());
         modules.into_iter().for_each(|(_, module)| _ = Module::unload(driver, module));
+        library.code.free_managed(driver);
         Ok(())
     }
 

@@ -1,6 +1,8 @@
 //! The host mappings behind device memory. A device address is a host address of this process.
 
 use std::ffi::c_void;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use gpupool_api::{CudaError, CudaResult};
@@ -47,6 +49,14 @@ impl Pages {
             pages.advise(Advice::LinuxHugepage);
         }
         Ok(pages)
+    }
+
+    /// Memory at addresses that other processes are unlikely to use, so that one of them can mirror it there.
+    pub fn secluded(len: u64) -> CudaResult<Self> {
+        const QUIET: Range<u64> = 0x1000_0000_0000..0x2000_0000_0000;
+        let hint = QUIET.start + RandomState::new().hash_one(len) % (QUIET.end - QUIET.start);
+        let padded = len.checked_next_multiple_of(page_size()).ok_or(CudaError::OUT_OF_MEMORY)?;
+        Self::map(hint / GRANULE * GRANULE, padded, READ_WRITE, PRIVATE)
     }
 
     /// Memory that [`Self::show_at`] can place at any number of addresses. It needs no file

@@ -23,6 +23,7 @@ mod interprocess;
 mod job;
 mod lane;
 mod link;
+mod managed;
 mod memory;
 mod module;
 mod objects;

@@ -6,11 +6,13 @@ use std::sync::{Arc, OnceLock};
 use gpupool_api::*;
 use gpupool_wire::session::Id;
 use gpupool_wire::session::question::Kind;
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::context::Context;
 use crate::driver;
 use crate::link::Options;
+use crate::managed::Mirrored;
 
 /// The most live events, mapping handles, or modules and functions.
 pub const MAX_OBJECTS: usize = 1 << 20;
@@ -69,6 +71,8 @@ pub struct Object {
     pub context: Option<Arc<Context>>,
     /// Set once a function is ready to launch.
     pub layout: OnceLock<Vec<(usize, usize)>>,
+    /// The managed variables of a root that the program has looked up.
+    pub mirrored: Mutex<Vec<Mirrored>>,
     /// What it was loaded with. A driver that loads lazily may write to these logs later.
     _options: Option<Options>,
 }
@@ -86,6 +90,7 @@ impl Object {
             root: None,
             context,
             layout: OnceLock::new(),
+            mirrored: Mutex::default(),
             _options: Some(options),
         })
     }
@@ -97,6 +102,7 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
+        self.mirrored.get_mut().clear();
         // SAFETY: the handle is the driver's, and nothing else holds it.
         _ = unsafe {
             match (&self.root, &self.context) {
@@ -136,6 +142,10 @@ impl Objects {
         Ok(())
     }
 
+    pub fn name_of(&self, object: &Object) -> CudaResult<Id> {
+        self.names.get(&(object.kind, object.raw)).copied().ok_or(CudaError::INVALID_HANDLE)
+    }
+
     /// The name of a handle that the driver found through `source`, which is `proposed` if it had none.
     pub fn name(
         &mut self,
@@ -148,9 +158,7 @@ impl Objects {
             return Ok(id);
         }
         let root = source.root.as_ref().unwrap_or(source);
-        if !self.names.contains_key(&(root.kind, root.raw)) {
-            return Err(CudaError::INVALID_HANDLE);
-        }
+        self.name_of(root)?;
         let context = source
             .context
             .as_ref()
@@ -162,6 +170,7 @@ impl Objects {
             root: Some(root.clone()),
             context: context.cloned(),
             layout: OnceLock::new(),
+            mirrored: Mutex::default(),
             _options: None,
         };
         self.insert(proposed, &Arc::new(part)).map(|()| proposed)

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
 use crate::context::Context;
+use crate::quota::Charge;
 use crate::{Worker, driver};
 
 pub struct Pinned {
@@ -29,6 +30,8 @@ struct Block {
     bytes: usize,
     /// What it is registered with. `None` while it comes or goes.
     context: Option<Arc<Context>>,
+    /// What managed memory costs its device.
+    _charges: Option<[Charge; 2]>,
 }
 
 impl Pinned {
@@ -79,7 +82,8 @@ impl Pinned {
         // SAFETY: the range is reserved and was just claimed.
         unsafe { addresses::back(address, bytes, None).and_then(|()| register(address, bytes)) }
             .inspect_err(|_| self.vacate(address, bytes))?;
-        self.blocks.lock().insert(address, Block { bytes, context: Some(context.clone()) });
+        let block = Block { bytes, context: Some(context.clone()), _charges: None };
+        self.blocks.lock().insert(address, block);
         Ok(())
     }
 
@@ -100,7 +104,7 @@ impl Pinned {
         if blocks.values().map(|block| block.bytes).sum::<usize>() + bytes > self.limit {
             return Err(CudaError::OUT_OF_MEMORY);
         }
-        blocks.insert(address, Block { bytes, context: None });
+        blocks.insert(address, Block { bytes, context: None, _charges: None });
         Ok(address - range.start)
     }
 
@@ -115,7 +119,8 @@ impl Pinned {
                 bytes as u64,
             );
         }
-        self.blocks.lock().remove(&address);
+        // A refund waits for the node, so the lock goes first.
+        let _block = self.blocks.lock().remove(&address);
     }
 }
 
@@ -143,13 +148,16 @@ unsafe fn register(address: u64, bytes: usize) -> CudaResult<()> {
 }
 
 impl Answers<Pin> for Worker {
-    fn answer(&'static self, Pin { context, address, bytes, mirrored }: Pin) -> CudaResult<()> {
+    fn answer(&'static self, question: Pin) -> CudaResult<()> {
+        let Pin { context, address, bytes, mirrored, charged } = question;
         let (context, pinned) = (self.enter(context)?, &self.pinned);
         let shared = if mirrored {
             None
         } else {
             Some(pinned.shared.as_ref().ok_or(CudaError::INVALID_VALUE)?)
         };
+        let _charges =
+            charged.then(|| context.overhead.account().allocate(bytes as u64)).transpose()?;
         let offset = pinned.claim(address, bytes)?;
         // SAFETY: the range is reserved and was just claimed, and the mirror is removed before it is vacated.
         unsafe {
@@ -160,7 +168,7 @@ impl Answers<Pin> for Worker {
                 pinned.mirrors.lock().insert(address, address, address, bytes);
             }
         }
-        pinned.blocks.lock().insert(address, Block { bytes, context: Some(context) });
+        pinned.blocks.lock().insert(address, Block { bytes, context: Some(context), _charges });
         Ok(())
     }
 }

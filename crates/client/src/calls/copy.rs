@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use gpupool_api::copy2d::{Copy2d, Side};
+use gpupool_api::copy2d::{Copy2d, Side, by_layers};
 use gpupool_api::{
     CU_MEMORYTYPE_DEVICE as DEVICE, CU_MEMORYTYPE_HOST as HOST, CU_MEMORYTYPE_UNIFIED as ANY, *,
 };
@@ -53,6 +53,11 @@ copies! {
 }
 
 /// Pointers name their devices, so the contexts matter only for a variable's address that two parts have.
+fn peer(to: CUcontext, from: CUcontext) -> CudaResult<Manner> {
+    let contexts = &session()?.contexts;
+    Ok(Manner::Peer { target: contexts.get(to)?.part, source: contexts.get(from)?.part })
+}
+
 pub unsafe fn cuMemcpyPeerAsync(
     target: CUdeviceptr,
     to: CUcontext,
@@ -61,12 +66,9 @@ pub unsafe fn cuMemcpyPeerAsync(
     bytes: usize,
     stream: CUstream,
 ) -> CudaResult<()> {
-    let contexts = &session()?.contexts;
-    let manner = Manner::Peer { target: contexts.get(to)?.part, source: contexts.get(from)?.part };
-    unsafe { linear((DEVICE, target), (DEVICE, source), bytes, stream, manner) }
+    unsafe { linear((DEVICE, target), (DEVICE, source), bytes, stream, peer(to, from)?) }
 }
 
-/// The host does not wait, but the copy is ordered with the work of both contexts as well as the current one's.
 pub unsafe fn cuMemcpyPeer(
     target: CUdeviceptr,
     to: CUcontext,
@@ -75,12 +77,23 @@ pub unsafe fn cuMemcpyPeer(
     bytes: usize,
     default: CUstream,
 ) -> CudaResult<()> {
+    let copy = || unsafe { cuMemcpyPeerAsync(target, to, source, from, bytes, default) };
+    in_order_of(to, from, default, copy)
+}
+
+/// The host does not wait, but the copy is ordered with the work of both contexts as well as the current one's.
+fn in_order_of(
+    to: CUcontext,
+    from: CUcontext,
+    default: CUstream,
+    copy: impl FnOnce() -> CudaResult<()>,
+) -> CudaResult<()> {
     let session = session()?;
     let stream = session.stream(default)?;
     let legacy = |context| session.streams.get(session.contexts.get(context)?.id);
     let others = [legacy(to)?, legacy(from)?];
     others.iter().try_for_each(|other| session.join(&stream, other))?;
-    unsafe { cuMemcpyPeerAsync(target, to, source, from, bytes, default) }?;
+    copy()?;
     others.iter().try_for_each(|other| session.join(other, &stream))
 }
 
@@ -92,4 +105,29 @@ pub use cuMemcpy2D_v2 as cuMemcpy2DUnaligned_v2;
 
 pub unsafe fn cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream) -> CudaResult<()> {
     unsafe { pitched(Copy2d::decode(&ffi::get(copy)?)?, stream, Asynchronous) }
+}
+
+pub unsafe fn cuMemcpy3D_v2(copy: *const CUDA_MEMCPY3D, stream: CUstream) -> CudaResult<()> {
+    unsafe { by_layers(&ffi::get(copy)?, |layer| pitched(layer, stream, Synchronous)) }
+}
+
+pub unsafe fn cuMemcpy3DAsync_v2(copy: *const CUDA_MEMCPY3D, stream: CUstream) -> CudaResult<()> {
+    unsafe { by_layers(&ffi::get(copy)?, |layer| pitched(layer, stream, Asynchronous)) }
+}
+
+pub unsafe fn cuMemcpy3DPeerAsync(
+    copy: *const CUDA_MEMCPY3D_PEER,
+    stream: CUstream,
+) -> CudaResult<()> {
+    let copy = unsafe { ffi::get(copy) }?;
+    let manner = peer(copy.dstContext, copy.srcContext)?;
+    by_layers(&copy.into(), |layer| unsafe { pitched(layer, stream, manner) })
+}
+
+pub unsafe fn cuMemcpy3DPeer(copy: *const CUDA_MEMCPY3D_PEER, default: CUstream) -> CudaResult<()> {
+    let given = unsafe { ffi::get(copy) }?;
+    let start = || unsafe { cuMemcpy3DPeerAsync(copy, default) };
+    in_order_of(given.dstContext, given.srcContext, default, start)?;
+    let session = session()?;
+    if given.involves_host() { session.synchronize(&session.stream(default)?) } else { Ok(()) }
 }

@@ -55,7 +55,7 @@ pub unsafe fn cuMemAllocPitch_v2(
 pub(super) fn is_freed_as_device_memory(region: &Region) -> bool {
     match region.origin {
         Origin::Allocated { .. } => region.home != Home::Host,
-        Origin::Pooled { .. } => true,
+        Origin::Managed { .. } | Origin::Pooled { .. } => true,
         _ => false,
     }
 }

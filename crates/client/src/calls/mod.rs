@@ -17,6 +17,7 @@ mod green;
 mod interprocess;
 mod launch;
 mod link;
+mod managed;
 mod memop;
 mod memory;
 mod module;
@@ -29,7 +30,7 @@ mod virtual_memory;
 
 pub use {
     context::*, copy::*, device::*, event::*, fill::*, function::*, green::*, interprocess::*,
-    launch::*, link::*, memop::*, memory::*, module::*, pinned::*, pointer::*, pool::*,
+    launch::*, link::*, managed::*, memop::*, memory::*, module::*, pinned::*, pointer::*, pool::*,
     resource::*, stream::*, virtual_memory::*,
 };
 

@@ -2,12 +2,14 @@
 
 use std::ffi::{c_char, c_uint, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use gpupool_api::jit_options::JitOptions;
 use gpupool_api::*;
 use gpupool_wire::session::Id;
 use gpupool_wire::session::question::{Compiled, Kind, Load, Unload};
 
+use crate::context::Context;
 use crate::forward;
 use crate::handles::{handle, id, mint};
 use crate::library::Library;
@@ -56,6 +58,7 @@ fn unload(object: Id, kind: Kind) -> CudaResult<()> {
             |region| matches!(region.origin, Origin::Global { owner } if gone.contains(&owner)),
         );
     }
+    session.release_variables(object);
     _ = session.code.libraries.remove(object);
     Ok(())
 }
@@ -149,34 +152,36 @@ pub unsafe fn cuLibraryUnload(library: CUlibrary) -> CudaResult<()> {
     unload(id(library.0), Kind::Library)
 }
 
+fn note_global(owner: Id, address: u64, bytes: usize, context: Arc<Context>) -> CudaResult<()> {
+    let (globals, home) = (&context.part.globals, Home::Device(context.ordinal));
+    let region = Region::new(address, bytes, home, Some(context), Origin::Global { owner });
+    if session()?.memory.regions.overlap(region.range()) {
+        export::say(&format!(
+            "the driver put a variable at {address:#x}, where this process has registered memory"
+        ));
+        return Err(CudaError::ALREADY_MAPPED);
+    }
+    globals.insert_if_free(region);
+    Ok(())
+}
+
 /// Looks a variable up, and notes its address so that copies know where it is.
 unsafe fn global(
     owner: Id,
     address: *mut CUdeviceptr,
     bytes: *mut usize,
+    name: *const c_char,
     find: impl FnOnce(*mut CUdeviceptr, *mut usize) -> CudaResult<()>,
 ) -> CudaResult<()> {
     let session = session()?;
     let (mut found, mut size) = (0, 0);
     find(&raw mut found, &raw mut size)?;
     let context = session.code.owner(owner).map_or_else(|| session.contexts.current(), Ok)?;
-    let globals = &context.part.globals;
-    let region = Region::new(
-        found,
-        size,
-        Home::Device(context.ordinal),
-        Some(context),
-        Origin::Global { owner },
-    );
-    if session.memory.regions.overlap(region.range()) {
-        export::say(&format!(
-            "the driver put a variable at {found:#x}, where this process has registered memory"
-        ));
-        return Err(CudaError::ALREADY_MAPPED);
-    }
-    if size > 0 {
-        // It is there already if it was looked up before.
-        globals.insert_if_free(region);
+    if size > 0 && context.part.globals.containing(found).is_none() {
+        match session.managed_variable(owner, unsafe { ffi::text(name) }?, &context)? {
+            Some((here, _)) => found = here,
+            None => note_global(owner, found, size, context)?,
+        }
     }
     unsafe {
         ffi::put_optional(address, found);
@@ -192,7 +197,7 @@ pub unsafe fn cuModuleGetGlobal_v2(
     name: *const c_char,
 ) -> CudaResult<()> {
     unsafe {
-        global(id(module.0), address, bytes, |address, bytes| {
+        global(id(module.0), address, bytes, name, |address, bytes| {
             forward::cuModuleGetGlobal_v2(address, bytes, module, name)
         })
     }
@@ -205,7 +210,7 @@ pub unsafe fn cuLibraryGetGlobal(
     name: *const c_char,
 ) -> CudaResult<()> {
     unsafe {
-        global(id(library.0), address, bytes, |address, bytes| {
+        global(id(library.0), address, bytes, name, |address, bytes| {
             forward::cuLibraryGetGlobal(address, bytes, library, name)
         })
     }

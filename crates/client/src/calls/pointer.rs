@@ -8,9 +8,6 @@ use crate::device::cu_device;
 use crate::memory::{Home, Origin, Region};
 use crate::session::{Session, session};
 
-/// `CU_DEVICE_INVALID`.
-const NO_DEVICE: CUdevice = -2;
-
 enum Value {
     Narrow(u32),
     Wide(u64),
@@ -35,6 +32,7 @@ pub(super) fn access_by(session: &Session, region: &Region, user: usize) -> CUme
     let is_peer =
         |heap| session.memory.with_heap(heap, |heap| heap.peers.contains(&user)) == Ok(true);
     let reaches = match region.home {
+        _ if region.managed.is_some() => true,
         Home::Host => true,
         Home::Device(ordinal) => ordinal == user || region.heap().is_some_and(is_peer),
     };
@@ -69,7 +67,8 @@ fn value(
             wide(&|region| region.context.as_ref().map_or(0, |context| context.handle.0 as u64))
         }
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE => narrow(&|region| {
-            if region.home == Home::Host { CU_MEMORYTYPE_HOST } else { CU_MEMORYTYPE_DEVICE }
+            let is_host = region.home == Home::Host && region.managed.is_none();
+            if is_host { CU_MEMORYTYPE_HOST } else { CU_MEMORYTYPE_DEVICE }
         }),
         CU_POINTER_ATTRIBUTE_DEVICE_POINTER => {
             match region.map(|region| (&region.origin, &region.context)) {
@@ -80,7 +79,8 @@ fn value(
             }
         }
         CU_POINTER_ATTRIBUTE_HOST_POINTER => {
-            wide(&|region| if region.home == Home::Host { region.in_process(address) } else { 0 })
+            let is_here = |region: &Region| region.home == Home::Host || region.managed.is_some();
+            wide(&|region| if is_here(region) { region.in_process(address) } else { 0 })
         }
         CU_POINTER_ATTRIBUTE_BUFFER_ID => wide(&|region| region.buffer_id.0),
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
@@ -89,7 +89,7 @@ fn value(
                 Home::Device(ordinal) => ordinal,
                 Home::Host => region.context.as_ref().map_or(0, |context| context.ordinal),
             });
-            Value::Narrow(ordinal.map_or(NO_DEVICE, cu_device).cast_unsigned())
+            Value::Narrow(ordinal.map_or(managed::CU_DEVICE_INVALID, cu_device).cast_unsigned())
         }
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => {
             wide(&|region| reservation(region).map_or(region.address, |(start, _)| start))
@@ -108,9 +108,10 @@ fn value(
             let is_on_device = session.memory.home_of(address) != Some(Home::Host);
             (is_on_device && matches!(region.origin, Origin::Allocated { .. })).into()
         }),
-        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
-        | CU_POINTER_ATTRIBUTE_IS_MANAGED
-        | CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE => Value::Narrow(0),
+        CU_POINTER_ATTRIBUTE_IS_MANAGED => narrow(&|region| region.managed.is_some().into()),
+        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS | CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE => {
+            Value::Narrow(0)
+        }
         CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES => Value::Wide(0),
         CU_POINTER_ATTRIBUTE_P2P_TOKENS | CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID => {
             return Err(export::refuse(&format!("pointer attribute {attribute}")));

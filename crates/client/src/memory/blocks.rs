@@ -57,9 +57,8 @@ impl Books {
         self.recycle_all();
         let mut surplus = Vec::new();
         self.heaps.retain(|_, heap| {
-            let (home, keep) =
-                (heap.home, if heap.closing || emptied == Some(heap.home) { 0 } else { heap.keep });
-            surplus.push((home, heap.trim(keep)));
+            let is_emptied = heap.closing || emptied.is_some_and(|place| heap.draws_on(place));
+            surplus.push((heap.home, heap.trim(if is_emptied { 0 } else { heap.keep })));
             !heap.closing || heap.reserved.now > 0
         });
         surplus
@@ -123,8 +122,10 @@ impl Session {
                 })
             }
             Home::Host => {
-                let is_own = [context.pinned_heap, context.bounce_heap].contains(&name);
-                self.pin(block, context, self.sharer(is_own.then_some(context)))
+                let is_managed = name == context.managed_heap;
+                let is_own =
+                    is_managed || [context.pinned_heap, context.bounce_heap].contains(&name);
+                self.pin(block, context, self.sharer(is_own.then_some(context)), is_managed)
             }
         };
         let mut books = self.memory.books.lock();
@@ -134,9 +135,10 @@ impl Session {
 
     fn pin(
         &'static self,
-        Block { address, bytes }: Block,
+        block @ Block { address, bytes }: Block,
         context: &Context,
         sharer: Option<&'static Part>,
+        is_managed: bool,
     ) -> CudaResult<()> {
         let start = self
             .memory
@@ -149,11 +151,15 @@ impl Session {
             sharer.and_then(|part| part.shared.as_ref()).map(|file| (file, address - start));
         // SAFETY: the addresses were just taken from the pinned range.
         unsafe { addresses::back(address, bytes, shared) }?;
-        let Some(part) = sharer else { return Ok(()) };
-        let pinned = part.ask(Pin { context: context.id, address, bytes, mirrored: false });
+        let Some(part) = sharer.or(is_managed.then_some(context.part)) else { return Ok(()) };
+        let (mirrored, charged) = (sharer.is_none(), is_managed);
+        let pinned = part.ask(Pin { context: context.id, address, bytes, mirrored, charged });
         // SAFETY: the same addresses, which have not been handed out.
         pinned.inspect_err(|_| unsafe { addresses::vacate(address, bytes) })?;
-        self.memory.books.lock().shared.insert(address, part);
+        self.memory.books.lock().shared.extend(sharer.map(|part| (address, part)));
+        if is_managed {
+            self.add_managed(block, part, mirrored);
+        }
         Ok(())
     }
 
@@ -183,6 +189,7 @@ impl Session {
         let mut by_part = vec![Vec::new(); self.parts.len()];
         blocks.retain(|&block| {
             let sharer = self.memory.books.lock().shared.remove(&block.address);
+            self.memory.books.lock().managed.remove(&block.address);
             let mut is_on_a_node = false;
             for (&part, addresses) in self.parts.iter().zip(&mut by_part) {
                 if part.mirrors.remove(block.address) || sharer == Some(part) {
@@ -269,7 +276,7 @@ impl Session {
     pub(super) fn give_back_everything(&'static self, home: Home) -> CudaResult<()> {
         let points: Vec<_> = {
             let books = self.memory.books.lock();
-            let is_here = |heap| books.heaps.get(&heap).is_some_and(|heap| heap.home == home);
+            let is_here = |heap| books.heaps.get(&heap).is_some_and(|heap| heap.draws_on(home));
             books
                 .quarantine
                 .iter()
@@ -307,8 +314,11 @@ impl Session {
             .filter(|region| region.heap().is_none())
             .try_for_each(|region| self.unregister(region))?;
         context.part.globals.remove_where(is_owned);
+        self.release_variables(context.id);
         let _mapping = self.memory.mapping.lock();
-        for name in [context.device_heap, context.pinned_heap, context.bounce_heap] {
+        for name in
+            [context.device_heap, context.pinned_heap, context.managed_heap, context.bounce_heap]
+        {
             let Some(heap) = self.memory.books.lock().heaps.remove(&name) else { continue };
             self.return_blocks(heap.home, heap.blocks().collect())?;
         }

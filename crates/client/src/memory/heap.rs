@@ -35,6 +35,8 @@ impl Gauge {
 
 pub struct Heap {
     pub home: Home,
+    /// Whose quota it counts against. That of managed memory is not its home.
+    pub payer: Home,
     /// The other devices that may use its memory, once for each context or call that asked.
     pub peers: Vec<usize>,
     /// The bytes of empty blocks to keep.
@@ -66,6 +68,7 @@ impl Heap {
     pub fn new(home: Home, unit: usize, pools: bool) -> Self {
         Self {
             home,
+            payer: home,
             peers: Vec::new(),
             keep: if pools { SPARE_BYTES } else { 0 },
             is_frugal: false,
@@ -81,6 +84,11 @@ impl Heap {
             spare: Vec::new(),
             lent: BTreeSet::new(),
         }
+    }
+
+    /// Whether its blocks take room that `place` could use.
+    pub fn draws_on(&self, place: Home) -> bool {
+        self.home == place || self.payer == place
     }
 
     /// Whether, having freed `bytes`, it holds so much that the program has to wait until that is given back.

@@ -1,12 +1,13 @@
-//! Host memory that kernels use and the worker does not share has a copy on the node: pinned memory on `tcp` or of
-//! another part, and registered memory on any route. The program's changes go there before each launch and after each
-//! host function, and the device's come back with each completion. To one part, another's changes are the program's.
+//! Host memory that kernels use and the worker does not share has a copy on the node: pinned and managed memory on
+//! `tcp` or of another part, and registered memory on any route. The program's changes go there before each launch and
+//! after each host function, and the device's come back with each completion. To one part, another's changes are the
+//! program's.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpupool_api::*;
-use gpupool_wire::session::question::Pin;
+use gpupool_wire::session::question::{MirrorManaged, Pin};
 use gpupool_wire::session::{self, Patch, Request};
 use parking_lot::Mutex;
 
@@ -29,6 +30,8 @@ const WORTH_A_WARNING: usize = 16 << 20;
 pub struct Mirrors {
     by_address: Mutex<session::Mirrors>,
     any: AtomicBool,
+    /// Whether there may be managed memory that the part cannot reach yet. It changes under `Memory::mapping`.
+    lacks_managed: AtomicBool,
     /// Held from finding changes to sending them, so that no launch overtakes them.
     sending: Mutex<()>,
 }
@@ -44,6 +47,24 @@ impl Mirrors {
 
     pub fn apply(&self, patch: &Patch) {
         self.by_address.lock().apply(patch);
+    }
+
+    /// # Safety
+    /// As for [`session::Mirrors::insert`].
+    unsafe fn insert(&self, block: u64, local: u64, address: u64, bytes: usize) {
+        if bytes > WORTH_A_WARNING {
+            export::say_once(
+                "kernels use a large buffer in host or managed memory, which is compared with its copy on the node at every launch; device memory would be much faster",
+            );
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.by_address.lock().insert(block, local, address, bytes) };
+        self.any.store(true, Ordering::Release);
+    }
+
+    fn insert_block(&self, Block { address, bytes }: Block) {
+        // SAFETY: a block's mirrors are removed before it is vacated.
+        unsafe { self.insert(address, address, address, bytes) };
     }
 
     /// Says whether the block was mirrored.
@@ -71,6 +92,23 @@ impl Part {
         let patches = self.mirrors.by_address.lock().changes();
         patches.into_iter().try_for_each(|patch| self.send(None, &Request::Patch(patch)))
     }
+
+    /// Mirrors a managed variable. No change is sent before the worker can take it, or arrives before this end can.
+    ///
+    /// # Safety
+    /// The `bytes` at `local` stay readable and writable until the mirror at `address` is removed.
+    pub(super) unsafe fn start_mirror(
+        &'static self,
+        local: u64,
+        address: u64,
+        bytes: usize,
+        question: MirrorManaged,
+    ) -> CudaResult<()> {
+        let _sending = self.mirrors.sending.lock();
+        // SAFETY: the caller's promise.
+        unsafe { self.mirrors.insert(address, local, address, bytes) };
+        self.ask(question).inspect_err(|_| _ = self.mirrors.remove(address))
+    }
 }
 
 impl Session {
@@ -91,6 +129,7 @@ impl Session {
 
     /// Lets the kernels of a context's part reach the host memory at an address, and says at which address they do.
     pub fn expose(&'static self, address: u64, context: &Context) -> CudaResult<u64> {
+        self.expose_managed(context)?;
         let (part, regions) = (context.part, &self.memory.regions);
         let find = || {
             let region = regions.containing(address).filter(|region| region.home == Home::Host);
@@ -138,22 +177,15 @@ impl Session {
             address: block.address,
             bytes: block.bytes,
             mirrored: true,
+            charged: false,
         });
         if needs_alias && pinned.is_err() {
             books.lock().release_addresses(Home::Host, block);
         }
         pinned?;
-        if region.bytes > WORTH_A_WARNING {
-            export::say_once(
-                "kernels use a large buffer in host memory, which is compared with its copy on the node at every launch; device memory would be much faster",
-            );
-        }
         let alias = block.address + region.address % UNIT as u64;
         // SAFETY: the mirror is removed before the memory is vacated or unregistered.
-        unsafe {
-            mirrors.by_address.lock().insert(block.address, region.address, alias, region.bytes)
-        };
-        mirrors.any.store(true, Ordering::Release);
+        unsafe { mirrors.insert(block.address, region.address, alias, region.bytes) };
         if needs_alias {
             regions.insert(Region {
                 address: alias,
@@ -165,6 +197,43 @@ impl Session {
                 ..region.clone()
             });
         }
+        Ok(())
+    }
+
+    /// Notes a new block of managed memory, which one part's worker has. `mapping` is held.
+    pub(super) fn add_managed(&self, block: Block, holder: &Part, mirrored: bool) {
+        if mirrored {
+            holder.mirrors.insert_block(block);
+        }
+        self.memory.books.lock().managed.insert(block.address, block.bytes);
+        for part in self.parts.iter().filter(|part| **part != holder) {
+            part.mirrors.lacks_managed.store(true, Ordering::Release);
+        }
+    }
+
+    /// Lets a context's part reach all managed memory, since a kernel may find a pointer to it anywhere.
+    pub fn expose_managed(&'static self, context: &Context) -> CudaResult<()> {
+        let (part, books) = (context.part, &self.memory.books);
+        if !part.mirrors.lacks_managed.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let _mapping = self.memory.mapping.lock();
+        let blocks = books.lock().managed.clone();
+        for (address, bytes) in blocks {
+            let sharer = books.lock().shared.get(&address).copied();
+            if sharer != Some(part) && !part.mirrors.contains(address) {
+                part.ask(Pin {
+                    context: context.id,
+                    address,
+                    bytes,
+                    mirrored: true,
+                    charged: false,
+                })?;
+                part.mirrors.insert_block(Block { address, bytes });
+                sharer.inspect(|sharer| sharer.crossings.lend());
+            }
+        }
+        part.mirrors.lacks_managed.store(false, Ordering::Release);
         Ok(())
     }
 
@@ -198,6 +267,7 @@ impl Session {
         send: impl FnOnce() -> CudaResult<()>,
     ) -> CudaResult<()> {
         let part = stream.context.part;
+        self.expose_managed(&stream.context)?;
         self.relay_host_memory(stream)?;
         part.push_mirrors()?;
         send()?;

@@ -10,6 +10,7 @@ mod mirrors;
 mod ranges;
 mod regions;
 mod space;
+mod variables;
 
 pub use mirrors::Mirrors;
 pub use regions::{Origin, Region, Regions};
@@ -85,6 +86,7 @@ pub struct Memory {
     /// Held while the worker's mappings change, so that access is granted to exactly the blocks that exist.
     mapping: Mutex<()>,
     interprocess: interprocess::Interprocess,
+    variables: Mutex<Vec<variables::Variable>>,
     upkeep_wanted: AtomicBool,
     upkeep_running: AtomicBool,
 }
@@ -100,6 +102,8 @@ struct Books {
     returning: Vec<blocks::Returning>,
     /// The blocks of pinned memory that a worker shares, by address.
     shared: FxHashMap<u64, &'static Part>,
+    /// The size of each block of managed memory, by address.
+    managed: FxHashMap<u64, usize>,
 }
 
 struct Freed {
@@ -178,6 +182,7 @@ impl Memory {
             books: Mutex::default(),
             mapping: Mutex::default(),
             interprocess: Default::default(),
+            variables: Mutex::default(),
             upkeep_wanted: false.into(),
             upkeep_running: false.into(),
         }
@@ -229,6 +234,20 @@ impl Session {
         name
     }
 
+    /// Mirrors are of whole blocks, so where there may be any, blocks are small and none is kept spare.
+    pub fn open_managed_heap(&self, ordinal: usize) -> Id {
+        let (name, is_shared) = (mint(), self.sharer(None).is_some());
+        let mut heap =
+            Heap::new(Home::Host, if is_shared { PINNED_UNIT } else { mirrors::UNIT }, true);
+        (heap.payer, heap.is_frugal) =
+            (Home::Device(ordinal), self.devices()[ordinal].facts.has_quota);
+        if heap.is_frugal || !is_shared {
+            heap.keep = 0;
+        }
+        self.memory.books.lock().heaps.insert(name, heap);
+        name
+    }
+
     /// Starts a heap, unless it has been started. `limit` bounds what it reserves.
     pub fn open_heap(&self, name: Id, home: Home, limit: Option<usize>) -> Id {
         let mut heap = match home {
@@ -254,20 +273,20 @@ impl Session {
         context: &Context,
         stream: Option<&Stream>,
     ) -> CudaResult<u64> {
-        let home = self.memory.books.lock().heap(heap)?.home;
+        let (home, payer) = self.memory.books.lock().heap(heap).map(|it| (it.home, it.payer))?;
         let capacity = match home {
             Home::Device(ordinal) => self.devices()[ordinal].facts.memory_bytes,
             Home::Host => addresses::host_memory_bytes(),
         };
         if bytes > capacity {
-            return Err(self.out_of_memory(home));
+            return Err(self.out_of_memory(payer));
         }
         let attempt = || {
             let taken =
                 self.memory.books.lock().take(heap, bytes, stream.map(|stream| stream.id))?;
             taken.map_or_else(|| self.grow(heap, bytes, context), Ok)
         };
-        let address = self.with_room(home, attempt)?;
+        let address = self.with_room(payer, attempt)?;
         self.memory.books.lock().heap(heap)?.used.add(bytes);
         Ok(address)
     }

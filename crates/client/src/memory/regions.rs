@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use gpupool_api::managed::Advice;
 use gpupool_api::*;
 use gpupool_wire::session::Id;
 use parking_lot::RwLock;
@@ -25,6 +26,8 @@ pub struct Region {
     /// `None` for the memory of pools and mappings.
     pub context: Option<Arc<Context>>,
     pub origin: Origin,
+    /// For a managed allocation or variable.
+    pub managed: Option<Arc<Advice>>,
     pub _held: Option<Arc<Held>>,
 }
 
@@ -34,6 +37,9 @@ pub enum Origin {
     Allocated {
         heap: Id,
         flags: u32,
+    },
+    Managed {
+        heap: Id,
     },
     Pooled {
         pool: Id,
@@ -70,7 +76,8 @@ impl Region {
         origin: Origin,
     ) -> Self {
         let is_allocation = home != Home::Host
-            && matches!(origin, Origin::Allocated { .. } | Origin::Pooled { .. });
+            && matches!(origin, Origin::Allocated { .. } | Origin::Pooled { .. })
+            || matches!(origin, Origin::Managed { .. });
         Self {
             address,
             bytes,
@@ -78,6 +85,7 @@ impl Region {
             home,
             context,
             origin,
+            managed: None,
             _held: is_allocation.then(|| Held::new(bytes)).flatten(),
         }
     }
@@ -88,7 +96,9 @@ impl Region {
 
     pub fn heap(&self) -> Option<Id> {
         match self.origin {
-            Origin::Allocated { heap, .. } | Origin::Pooled { pool: heap } => Some(heap),
+            Origin::Allocated { heap, .. }
+            | Origin::Managed { heap }
+            | Origin::Pooled { pool: heap } => Some(heap),
             _ => None,
         }
     }

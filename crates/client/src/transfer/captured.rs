@@ -77,7 +77,7 @@ impl CapturedCopy {
     }
 
     pub fn queue(&self, session: &'static Session, lane: &Arc<Stream>) -> CudaResult<()> {
-        let ((target, source), mut copy) = (self.ends(session, &lane.context)?, self.copy);
+        let ((target, source), copy) = (self.ends(session, &lane.context)?, self.copy);
         let activity =
             || Activity::Copy { target: self.to, source: self.from, bytes: self.bytes() };
         // SAFETY: the type's promise.
@@ -85,22 +85,7 @@ impl CapturedCopy {
             match (&target, &source) {
                 (End::Device(to), End::Pageable) => session
                     .on_device(lane, to, |stream| session.upload(stream, copy, Timing::InOrder)),
-                ends @ ((End::Device(_), _) | (_, End::Device(_))) => {
-                    session.start_copy(lane, copy, ends, false)
-                }
-                _ => {
-                    for (side, end) in [(&mut copy.target, &target), (&mut copy.source, &source)] {
-                        if let End::Pinned(region) = end {
-                            side.address = region.in_process(side.address);
-                        }
-                    }
-                    session.hold_for_transfer(lane, move || {
-                        for (target, source) in copy.row_addresses() {
-                            (target as *mut u8).copy_from(source as *const u8, copy.width);
-                        }
-                        Ok(())
-                    })
-                }
+                ends => session.start_copy(lane, copy, ends, false),
             }
         })?;
         observer::count(|tally| &tally.bytes_to_device, self.bytes_to_device());

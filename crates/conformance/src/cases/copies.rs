@@ -14,6 +14,8 @@ cases![
     rectangles,
     rectangles_in_a_stream,
     bad_rectangle,
+    boxes,
+    boxes_between_contexts,
     past_the_end.gpupool_only(),
 ];
 
@@ -201,6 +203,66 @@ fn bad_rectangle() {
         |y| Side { kind: CU_MEMORYTYPE_DEVICE, address: buffer.address, x: 0, y, pitch: 512 };
     refused!(INVALID_VALUE, cuMemcpy2D_v2(&rectangle(side(0), side(4), 513, 2)));
     check_context_works();
+}
+
+/// Passes a box from pageable to device, device and pageable memory, of which the last two have no rows to spare.
+fn check_boxes(copy: impl Fn(CUDA_MEMCPY3D)) {
+    let (source, mut back) = (bytes_of(&pattern(1024, 1)), vec![0_u8; 7 * 3 * 4]);
+    let device = [(); 2].map(|()| Buffer::zeroed(1024));
+    let inner = CUDA_MEMCPY3D {
+        srcMemoryType: CU_MEMORYTYPE_DEVICE,
+        srcDevice: device[0].address,
+        srcY: 1,
+        srcPitch: 64,
+        srcHeight: 5,
+        dstMemoryType: CU_MEMORYTYPE_DEVICE,
+        dstDevice: device[1].address,
+        dstPitch: 16,
+        dstHeight: 3,
+        WidthInBytes: 7,
+        Height: 3,
+        Depth: 4,
+        ..Default::default()
+    };
+    let mut up = CUDA_MEMCPY3D {
+        dstDevice: device[0].address,
+        dstY: 1,
+        dstPitch: 64,
+        dstHeight: 5,
+        ..inner
+    };
+    (up.srcMemoryType, up.srcHost) = (CU_MEMORYTYPE_HOST, source.as_ptr().cast());
+    (up.srcXInBytes, up.srcY, up.srcZ, up.srcPitch, up.srcHeight) = (2, 3, 1, 20, 8);
+    let mut down = CUDA_MEMCPY3D {
+        srcDevice: device[1].address,
+        srcY: 0,
+        srcPitch: 16,
+        srcHeight: 3,
+        ..inner
+    };
+    (down.dstMemoryType, down.dstHost, down.dstPitch) =
+        (CU_MEMORYTYPE_HOST, back.as_mut_ptr().cast(), 7);
+    [up, inner, down].into_iter().for_each(copy);
+    cu!(cuCtxSynchronize());
+    let row = |index: usize| &source[((1 + index / 3) * 8 + 3 + index % 3) * 20 + 2..][..7];
+    same_items(&back, &Vec::from_iter((0..12).map(row)).concat());
+    refused!(INVALID_VALUE, cuMemcpy3D_v2(&CUDA_MEMCPY3D { dstHeight: 2, ..inner }));
+}
+
+fn boxes() {
+    let stream = Stream::free();
+    check_boxes(|copy| cu!(cuMemcpy3D_v2(&copy)));
+    check_boxes(|copy| cu!(cuMemcpy3DAsync_v2(&copy, stream.0)));
+}
+
+fn boxes_between_contexts() {
+    let with_contexts = |copy: CUDA_MEMCPY3D| {
+        // SAFETY: the contexts stand where two pointers are reserved.
+        let copy: CUDA_MEMCPY3D_PEER = unsafe { std::mem::transmute(copy) };
+        CUDA_MEMCPY3D_PEER { srcContext: current(), dstContext: current(), ..copy }
+    };
+    check_boxes(|copy| cu!(cuMemcpy3DPeer(&with_contexts(copy))));
+    check_boxes(|copy| cu!(cuMemcpy3DPeerAsync(&with_contexts(copy), CUstream::NULL)));
 }
 
 fn past_the_end() {

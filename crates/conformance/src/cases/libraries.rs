@@ -11,7 +11,7 @@ cases![
     one_library_on_two_devices
 ];
 
-pub struct Library(CUlibrary);
+pub struct Library(pub CUlibrary);
 
 impl Library {
     pub fn load(image: *const c_void) -> Self {

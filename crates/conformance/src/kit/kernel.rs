@@ -19,6 +19,7 @@ macro_rules! ptx {
 pub const KERNELS: &CStr = ptx!("kernels.ptx");
 pub const CALLER: &CStr = ptx!("caller.ptx");
 pub const CALLEE: &CStr = ptx!("callee.ptx");
+pub const MANAGED: &CStr = ptx!("managed.ptx");
 /// The number of entries in [`KERNELS`].
 pub const KERNEL_COUNT: u32 = 10;
 pub const MALFORMED: &CStr = c".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry broken()\n{\n add.u32 %r1, ;\n}\n";

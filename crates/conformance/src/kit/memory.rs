@@ -120,6 +120,11 @@ pub struct HostWords {
 }
 
 impl HostWords {
+    /// Managed memory, which the case keeps likewise.
+    pub fn at(address: CUdeviceptr, words: usize) -> Self {
+        Self { address: address.try_into().expect("addresses have 64 bits"), words }
+    }
+
     pub fn host(&self) -> *mut c_void {
         std::ptr::with_exposed_provenance_mut(self.address)
     }

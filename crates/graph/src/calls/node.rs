@@ -186,27 +186,7 @@ pub unsafe fn cuGraphAddMemcpyNode<L: Library>(
     if given.Depth > 1 {
         return Err(refuse("a copy node of more than one layer"));
     }
-    let row = |y: usize, z: usize, height| {
-        z.checked_mul(height).and_then(|rows| rows.checked_add(y)).ok_or(CudaError::INVALID_VALUE)
-    };
-    let flat = CUDA_MEMCPY2D {
-        srcXInBytes: given.srcXInBytes,
-        srcY: row(given.srcY, given.srcZ, given.srcHeight)?,
-        srcMemoryType: given.srcMemoryType,
-        srcHost: given.srcHost,
-        srcDevice: given.srcDevice,
-        srcArray: given.srcArray,
-        srcPitch: given.srcPitch,
-        dstXInBytes: given.dstXInBytes,
-        dstY: row(given.dstY, given.dstZ, given.dstHeight)?,
-        dstMemoryType: given.dstMemoryType,
-        dstHost: given.dstHost,
-        dstDevice: given.dstDevice,
-        dstArray: given.dstArray,
-        dstPitch: given.dstPitch,
-        WidthInBytes: given.WidthInBytes,
-        Height: given.Height,
-    };
+    let flat = copy2d::layer(&given, 0)?;
     let copy = |stream| unsafe { (L::CALLS.copy)(&raw const flat, stream) };
     unsafe { add_call::<L>((node, graph, dependencies, count), context, copy) }
 }

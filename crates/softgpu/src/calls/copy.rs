@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use gpupool_api::copy2d::{Copy2d, Side};
+use gpupool_api::copy2d::{Copy2d, Side, by_layers};
 use gpupool_api::*;
 
 use crate::current;
@@ -84,8 +84,6 @@ linear_copies! {
     cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2: device(CUdeviceptr) <- device(CUdeviceptr);
 }
 
-/// Does not wait, but is ordered with the default streams of both contexts as well as the current
-/// one's.
 pub fn cuMemcpyPeer(
     target: CUdeviceptr,
     target_context: CUcontext,
@@ -94,6 +92,19 @@ pub fn cuMemcpyPeer(
     bytes: usize,
     default: CUstream,
 ) -> CudaResult<()> {
+    let start =
+        || cuMemcpyPeerAsync(target, target_context, source, source_context, bytes, default);
+    in_order_of(target_context, source_context, default, start)
+}
+
+/// Does not wait, but is ordered with the default streams of both contexts as well as the current
+/// one's.
+fn in_order_of(
+    target_context: CUcontext,
+    source_context: CUcontext,
+    default: CUstream,
+    start: impl FnOnce() -> CudaResult<()>,
+) -> CudaResult<()> {
     let (stream, driver) = (transfer_stream(default)?, driver()?);
     let ends = [
         driver.context(target_context)?.legacy_stream()?,
@@ -101,7 +112,7 @@ pub fn cuMemcpyPeer(
     ];
     let others = || ends.iter().filter(|end| end.context.id != stream.context.id);
     others().flat_map(Stream::outstanding).for_each(|point| stream.follow(Some(point)));
-    cuMemcpyPeerAsync(target, target_context, source, source_context, bytes, default)?;
+    start()?;
     others().for_each(|end| end.follow(stream.unfinished()));
     Ok(())
 }
@@ -133,4 +144,49 @@ pub unsafe fn cuMemcpy2DAsync_v2(
 ) -> CudaResult<()> {
     // SAFETY: the caller's description.
     unsafe { pitched(description, stream, Asynchronous) }
+}
+
+unsafe fn layered(description: CUDA_MEMCPY3D, stream: CUstream, mode: Mode) -> CudaResult<()> {
+    let stream = transfer_stream(stream)?;
+    // SAFETY: the memory that the caller's description names.
+    by_layers(&description, |layer| unsafe { copy(&stream, layer, mode) })
+}
+
+pub unsafe fn cuMemcpy3D_v2(description: *const CUDA_MEMCPY3D, stream: CUstream) -> CudaResult<()> {
+    // SAFETY: the caller's description.
+    unsafe { layered(ffi::get(description)?, stream, Synchronous) }
+}
+
+pub unsafe fn cuMemcpy3DAsync_v2(
+    description: *const CUDA_MEMCPY3D,
+    stream: CUstream,
+) -> CudaResult<()> {
+    // SAFETY: the caller's description.
+    unsafe { layered(ffi::get(description)?, stream, Asynchronous) }
+}
+
+pub unsafe fn cuMemcpy3DPeer(
+    description: *const CUDA_MEMCPY3D_PEER,
+    default: CUstream,
+) -> CudaResult<()> {
+    // SAFETY: the caller's description.
+    unsafe {
+        let given = ffi::get(description)?;
+        let mode = if given.involves_host() { Synchronous } else { Peer };
+        let start = || layered(given.into(), default, mode);
+        in_order_of(given.dstContext, given.srcContext, default, start)
+    }
+}
+
+pub unsafe fn cuMemcpy3DPeerAsync(
+    description: *const CUDA_MEMCPY3D_PEER,
+    stream: CUstream,
+) -> CudaResult<()> {
+    // SAFETY: the caller's description.
+    unsafe {
+        let given = ffi::get(description)?;
+        driver()?.context(given.dstContext)?;
+        driver()?.context(given.srcContext)?;
+        layered(given.into(), stream, Peer)
+    }
 }

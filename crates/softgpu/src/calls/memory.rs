@@ -75,7 +75,7 @@ pub(super) fn free(address: u64, frees: fn(&Kind) -> bool, unknown: CudaError) -
 
 /// The kinds that `cuMemFree` and `cuMemFreeAsync` take.
 pub(super) fn is_allocation(kind: &Kind) -> bool {
-    matches!(kind, Kind::Plain | Kind::Pooled(_))
+    matches!(kind, Kind::Plain | Kind::Managed(_) | Kind::Pooled(_))
 }
 
 pub fn cuMemFree_v2(address: CUdeviceptr) -> CudaResult<()> {

@@ -8,10 +8,7 @@ use gpupool_api::*;
 use super::valid;
 use crate::current;
 use crate::driver::driver;
-use crate::memory::{Kind, Location, MemoryMap, access_flags};
-
-/// `CU_DEVICE_INVALID`.
-const NO_DEVICE: CUdevice = -2;
+use crate::memory::{Kind, Location, MemoryMap, Region, access_flags};
 
 /// An attribute's value, in the size that the caller has room for.
 #[derive(Clone, Copy)]
@@ -43,14 +40,19 @@ fn describe(
         })),
         CU_POINTER_ATTRIBUTE_DEVICE_POINTER => word(access.map(|_| address)),
         CU_POINTER_ATTRIBUTE_HOST_POINTER => {
-            word(region.filter(|it| it.location == Location::Host).map(|_| address))
+            let is_here =
+                |it: &&Region| it.location == Location::Host || it.kind.advice().is_some();
+            word(region.filter(is_here).map(|_| address))
         }
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
             let device = region.map(|region| match region.location {
                 Location::Device(ordinal) => ordinal,
                 Location::Host => region.owner.map_or(0, |owner| owner.device),
             });
-            (Value::Int(device.unwrap_or(NO_DEVICE).cast_unsigned()), device.is_some())
+            (
+                Value::Int(device.unwrap_or(managed::CU_DEVICE_INVALID).cast_unsigned()),
+                device.is_some(),
+            )
         }
         CU_POINTER_ATTRIBUTE_BUFFER_ID | CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID => {
             word(region.map(|it| it.id as u64))
@@ -68,8 +70,8 @@ fn describe(
         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => {
             int(region.map(|it| matches!(it.kind, Kind::Plain).into()))
         }
+        CU_POINTER_ATTRIBUTE_IS_MANAGED => int(region.map(|it| it.kind.advice().is_some().into())),
         CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
-        | CU_POINTER_ATTRIBUTE_IS_MANAGED
         | CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
         | CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES => int(region.map(|_| 0)),
         CU_POINTER_ATTRIBUTE_P2P_TOKENS => return Err(refuse("CU_POINTER_ATTRIBUTE_P2P_TOKENS")),

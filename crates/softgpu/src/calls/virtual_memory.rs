@@ -20,7 +20,7 @@ pub(super) fn check_allocation_type(
     handles: CUmemAllocationHandleType,
 ) -> CudaResult<()> {
     if kind == CU_MEM_ALLOCATION_TYPE_MANAGED {
-        return Err(refuse("managed memory"));
+        return Err(refuse("managed memory in a pool or a mapping"));
     }
     valid(kind == CU_MEM_ALLOCATION_TYPE_PINNED)?;
     if handles == CU_MEM_HANDLE_TYPE_NONE {

@@ -66,6 +66,10 @@ pub unsafe fn vacate(address: u64, bytes: usize) {
     };
 }
 
+pub fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
 pub fn host_memory_bytes() -> usize {
     let info = rustix::system::sysinfo();
     usize::try_from(info.totalram.saturating_mul(info.mem_unit.into())).unwrap_or(usize::MAX)

@@ -24,6 +24,22 @@ pub struct Patch {
     pub bytes: Vec<u8>,
 }
 
+impl Patch {
+    /// Whether every byte has changed.
+    fn is_dense(&self) -> bool {
+        self.bytes.len() == 8 * self.mask.len() && self.mask.iter().all(|&bits| bits == u8::MAX)
+    }
+}
+
+/// One bit for each of eight bytes, set where they differ.
+fn differing(new: [u8; 8], old: [u8; 8]) -> u8 {
+    const LOW: u64 = u64::from_le_bytes([0x7f; 8]);
+    let changes = u64::from_le_bytes(new) ^ u64::from_le_bytes(old);
+    let tops = (((changes & LOW) + LOW) | changes) & !LOW;
+    // The product gathers the top bit of each byte in the highest byte.
+    (tops >> 7).wrapping_mul(0x0102_0408_1020_4080).to_le_bytes()[7]
+}
+
 fn set_bits(mask: &[u8]) -> impl Iterator<Item = usize> {
     let touched = mask.iter().zip((0..).step_by(8)).filter(|(bits, _)| **bits != 0);
     touched.flat_map(|(bits, first)| {
@@ -60,12 +76,12 @@ impl Mirror {
             snapshot.copy_from_slice(page);
             let mask =
                 self.changed.entry(offset).or_insert_with(|| vec![0; twin.len().div_ceil(8)]);
-            for (bits, (new, old)) in mask.iter_mut().zip(snapshot.chunks(8).zip(twin.chunks(8))) {
-                *bits |= new
-                    .iter()
-                    .zip(old)
-                    .rev()
-                    .fold(0, |bits, (new, old)| bits << 1 | u8::from(new != old));
+            let ((new, new_rest), (old, old_rest)) = (snapshot.as_chunks(), twin.as_chunks());
+            for (bits, (new, old)) in mask.iter_mut().zip(new.iter().zip(old)) {
+                *bits |= differing(*new, *old);
+            }
+            for (bit, (new_byte, old_byte)) in new_rest.iter().zip(old_rest).enumerate() {
+                mask[new.len()] |= u8::from(new_byte != old_byte) << bit;
             }
             twin.copy_from_slice(snapshot);
             found = true;
@@ -75,7 +91,8 @@ impl Mirror {
 
     fn take_patches(&mut self) -> impl Iterator<Item = Patch> {
         std::mem::take(&mut self.changed).into_iter().map(|(offset, mask)| {
-            let mut bytes = Vec::new();
+            let mut bytes =
+                Vec::with_capacity(mask.iter().map(|it| it.count_ones() as usize).sum());
             for (&bits, eight) in
                 mask.iter().zip(self.twin[offset..].chunks(8)).filter(|(bits, _)| **bits != 0)
             {
@@ -137,6 +154,16 @@ impl Mirrors {
     /// Takes in the other end's writing, as far as it lies in a mirror.
     pub fn apply(&mut self, patch: &Patch) {
         let Some((_, mirror)) = self.0.range_mut(..=patch.address).next_back() else { return };
+        let start = usize::try_from(patch.address.wrapping_sub(mirror.address)).ok();
+        if patch.is_dense()
+            && let Some(start) = start
+            && let Some(twin) = mirror.twin.get_mut(start..)
+            && let Some(twin) = twin.get_mut(..patch.bytes.len())
+        {
+            twin.copy_from_slice(&patch.bytes);
+            // SAFETY: the twin has these bytes, so the range has them too.
+            return unsafe { mirror.local.add(start).copy_from(twin.as_ptr(), twin.len()) };
+        }
         for (index, &byte) in set_bits(&patch.mask).zip(&patch.bytes) {
             let offset = patch.address.wrapping_add(index as u64).wrapping_sub(mirror.address);
             if let Some(offset) =

@@ -115,8 +115,13 @@ questions! {
     /// Sets each device's access flags on each range.
     SetAccess { ranges: Vec<(u64, usize)>, access: Vec<(i32, u32)> } -> ();
     /// Backs reserved addresses with pinned memory: a mirror, at first all zero, or else the shared file.
-    Pin { context: Id, address: u64, bytes: usize, mirrored: bool } -> ();
+    /// Managed memory is `charged` to the context's device.
+    Pin { context: Id, address: u64, bytes: usize, mirrored: bool, charged: bool } -> ();
     Unpin { addresses: Vec<u64> } -> ();
+    /// If a module or library has this managed variable: what was loaded to make it, its address and its size.
+    FindManaged { object: Id, context: Id, name: std::ffi::CString } -> Option<(Id, u64, usize)>;
+    /// Mirrors it until it is unloaded. Its contents come before the answer, unless they are to be `cleared`.
+    MirrorManaged { variable: FindManaged, cleared: bool } -> ();
 
     /// Lets the part's other workers map a granted block, until the name is withdrawn. Answers with its share.
     OfferBlock { name: Id, address: u64, bytes: usize } -> u64;
