@@ -14,7 +14,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 POCL = $(abspath $(VENV))/pocl
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
-.PHONY: demo test lint build test-rust test-python test-collectives test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels
+.PHONY: demo test lint build test-rust test-python test-collectives test-cluster test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels
 .NOTPARALLEL:
 
 demo: $(VENV)/examples.installed
@@ -40,7 +40,7 @@ test-rust: build $(VENV)/tests.installed
 	GPUPOOL_TEST_CUDA_INCLUDE="$(CUDA_INCLUDE)" cargo test --locked --workspace --test headers -- --ignored
 
 test-python: build $(VENV)/tests.installed
-	$(BIN)/python -m pytest -m 'not release and not exhaustive and not compat' $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -m 'not release and not exhaustive and not compat and not cluster' $(PYTEST_FLAGS)
 
 test-collectives: build $(VENV)/tests.installed
 	$(BIN)/python -m pytest tests/test_collectives.py tests/test_collective_faults.py $(PYTEST_FLAGS)
@@ -48,6 +48,10 @@ test-collectives: build $(VENV)/tests.installed
 test-compat: $(COMPAT_VENV)/installed
 	$(PYTHON) scripts/stage.py --release
 	$(COMPAT_VENV)/bin/python -m pytest tests/compat $(PYTEST_FLAGS)
+
+test-cluster: build $(VENV)/tests.installed
+	scripts/debian_packages.sh munge slurm-client slurmctld slurmd
+	$(BIN)/python -m pytest -m cluster $(PYTEST_FLAGS)
 
 test-packaging: $(VENV)/tests.installed
 	$(BIN)/python -m pytest -m release $(PYTEST_FLAGS)

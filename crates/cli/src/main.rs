@@ -73,7 +73,7 @@ fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<ExitCode, Failure> {
     match command {
-        Command::Run(options) => return run::run(&options),
+        Command::Run(options) => return run::run(options),
         Command::Doctor(options) => return doctor::run(&options),
         Command::Node(options) => node::run(&options)?,
         Command::Manager(options) => manager::run(&options)?,

@@ -23,12 +23,13 @@ use crate::part::Part;
 use crate::stream::Stream;
 
 pub struct Session {
-    /// Those that have a visible device. There is at least one.
+    /// Those that have one of [`Self::devices`]. There is at least one.
     pub parts: Vec<&'static Part>,
     lost: AtomicBool,
     pub crew: Crew,
-    /// By the program's ordinal.
+    /// By the program's ordinal. Any past `shown` are hidden, and serve only to map other processes' memory.
     devices: OnceLock<Vec<Device>>,
+    shown: usize,
     pub contexts: Contexts,
     pub greens: Handles<Green>,
     /// Destroyed streams stay here until their work is done.
@@ -88,7 +89,13 @@ fn start() -> CudaResult<&'static Session> {
     let places = Vec::from_iter(
         places.flat_map(|(index, part)| part.devices.iter().map(move |uuid| (index, *uuid))),
     );
-    let visible = Vec::from_iter(visible.into_iter().map(|device| places[device]));
+    let mut visible = Vec::from_iter(visible.into_iter().map(|device| places[device]));
+    let shown = visible.len();
+    if ticket.reaches_hidden_parts {
+        let is_hidden = |part| visible.iter().all(|place| place.0 != part);
+        let hidden = Vec::from_iter(places.into_iter().filter(|place| is_hidden(place.0)));
+        visible.extend(hidden);
+    }
     let mut parts: Vec<&Part> = Vec::new();
     for index in 0..ticket.parts().len() {
         let ordinals =
@@ -107,6 +114,7 @@ fn start() -> CudaResult<&'static Session> {
         lost: false.into(),
         crew: Crew::default(),
         devices: OnceLock::new(),
+        shown,
         contexts: Contexts::default(),
         greens: Handles::default(),
         streams: Handles::default(),
@@ -217,11 +225,16 @@ impl Session {
         self.devices.get().map_or(&[], Vec::as_slice)
     }
 
+    /// Those that the program is told of.
+    pub fn shown_devices(&self) -> &[Device] {
+        self.devices().get(..self.shown).unwrap_or_default()
+    }
+
     /// Checks a program's device number, and gives it as an index into [`Self::devices`].
     pub fn ordinal(&self, device: CUdevice) -> CudaResult<usize> {
         usize::try_from(device)
             .ok()
-            .filter(|&ordinal| ordinal < self.devices().len())
+            .filter(|&ordinal| ordinal < self.shown)
             .ok_or(CudaError::INVALID_DEVICE)
     }
 

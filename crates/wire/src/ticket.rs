@@ -129,6 +129,8 @@ pub struct Ticket {
     parts: Vec<Part>,
     timeout: Duration,
     pub observation: Observation,
+    /// Whether a process has workers on the parts whose devices are all hidden from it too, to reach its peers' memory.
+    pub reaches_hidden_parts: bool,
 }
 
 impl Ticket {
@@ -136,7 +138,7 @@ impl Ticket {
     pub const VARIABLE: &str = "GPUPOOL_LEASE";
 
     pub fn new(parts: Vec<Part>, timeout: Duration) -> Self {
-        Self { parts, timeout, observation: Observation::default() }
+        Self { parts, timeout, observation: Observation::default(), reaches_hidden_parts: false }
     }
 
     /// This process's ticket, or `None` if it is not under `gpupool run`.

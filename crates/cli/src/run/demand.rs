@@ -36,7 +36,7 @@ pub struct Options {
     min_memory: Option<u64>,
     /// If the devices are busy, queue for up to this long, such as 10min
     #[arg(long, value_name = "DURATION", value_parser = quantity::duration)]
-    wait: Option<Duration>,
+    pub wait: Option<Duration>,
     /// Use software devices, even where there are GPUs
     #[arg(long)]
     pub soft: bool,

@@ -35,16 +35,14 @@ pub struct Setting<'a> {
     pub installation: &'a Installation,
     pub scratch: &'a Scratch,
     pub granted: &'a Granted,
-    /// Whether the caller's `CUDA_VISIBLE_DEVICES` went into choosing the lease's devices.
-    pub choice_is_spent: bool,
+    /// Which of the lease's devices the program sees, as `CUDA_VISIBLE_DEVICES` spells it.
+    pub choice: Option<OsString>,
     pub wants_nccl: bool,
 }
 
 impl Setting<'_> {
     pub fn apply(&self, access: &Access<'_>, command: &mut Command) -> Result<(), Failure> {
-        let choice = env::var_os(visible::VARIABLE).filter(|choice| {
-            !self.choice_is_spent && env::var_os(DIRECT_DEVICES).as_ref() != Some(choice)
-        });
+        let choice = self.choice.clone();
         let shown = visible::pick(choice.as_deref(), &self.granted.devices());
         if let (Some(choice), []) = (&choice, &shown[..]) {
             voice::say(format_args!(
@@ -127,6 +125,12 @@ fn quieter_python() -> OsString {
     }
     filters.push("ignore:libnvJitLink.so* is too old:RuntimeWarning");
     filters
+}
+
+/// `CUDA_VISIBLE_DEVICES`, unless an enclosing run set it.
+pub fn callers_choice() -> Option<OsString> {
+    env::var_os(visible::VARIABLE)
+        .filter(|choice| env::var_os(DIRECT_DEVICES).as_ref() != Some(choice))
 }
 
 /// `LD_LIBRARY_PATH` without what an enclosing run put there.

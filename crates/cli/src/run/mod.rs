@@ -13,6 +13,7 @@ mod recording;
 mod report;
 pub mod route;
 pub mod scratch;
+mod slurm;
 mod source;
 mod wait_sites;
 pub mod witness;
@@ -49,6 +50,9 @@ pub struct Options {
     /// Share one lease of the pool with your other runs that give this name, such as the ranks of one job
     #[arg(long, value_name = "NAME")]
     lease: Option<String>,
+    /// In a Slurm job, lease as many devices as it has `gpupool` licenses, and show each task its own
+    #[arg(long, conflicts_with_all = ["gpus", "lease"])]
+    slurm: bool,
     /// How the program's calls reach the devices
     #[arg(long, value_enum, default_value_t)]
     route: Choice,
@@ -64,8 +68,14 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode, Failure> {
+pub fn run(mut options: Options) -> Result<ExitCode, Failure> {
     voice::relay_warnings();
+    let job = options.slurm.then(slurm::Job::current).transpose()?;
+    if let Some(job) = &job {
+        (options.demand.gpus, options.lease) = (job.gpus, Some(job.lease.clone()));
+        options.demand.wait.get_or_insert(slurm::DEFAULT_WAIT);
+    }
+    let options = &options;
     let installation = Installation::locate()?;
     let scratch = Scratch::new(&installation)?;
     let needs_worker = options.demand.needs_worker().or(options.observe.given());
@@ -91,6 +101,7 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         Plan::Workers(routes) => {
             let mut ticket = granted.ticket(routes, timeout);
             ticket.observation = observer.observation.clone();
+            ticket.reaches_hidden_parts = job.is_some();
             Access::Worker(ticket)
         }
     };
@@ -102,11 +113,15 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
     }
     // A private node has already used the caller's choice, to pick the GPUs that it leases.
     let choice_is_spent = source.is_private() && !granted.software;
+    let choice = match job {
+        Some(job) => Some(job.visible().into()),
+        None => environment::callers_choice().filter(|_| !choice_is_spent),
+    };
     let setting = environment::Setting {
         installation: &installation,
         scratch: &scratch,
         granted: &granted,
-        choice_is_spent,
+        choice,
         wants_nccl: options.nccl,
     };
     setting.apply(&access, &mut command)?;

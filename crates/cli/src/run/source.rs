@@ -35,7 +35,11 @@ impl Source {
         let terms = options.demand.terms(options.from.timeout());
         let (name, (source, granted)) = match options.from.origin()? {
             Origin::ThisMachine | Origin::Node(_) if options.lease.is_some() => {
-                return Err("--lease needs a pool; give --pool URL, or run `gpupool login`".into());
+                let flag = if options.slurm { "--slurm" } else { "--lease" };
+                return Err(format!(
+                    "{flag} needs a pool; give --pool URL, or run `gpupool login`"
+                )
+                .into());
             }
             Origin::ThisMachine => return Self::private(options, &terms, installation, scratch),
             Origin::Node(_) if options.software.any_given() => {

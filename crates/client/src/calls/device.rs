@@ -37,7 +37,7 @@ pub unsafe fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int) -> CudaResult<(
 }
 
 pub unsafe fn cuDeviceGetCount(count: *mut c_int) -> CudaResult<()> {
-    unsafe { ffi::put(count, cu_device(session()?.devices().len())) }
+    unsafe { ffi::put(count, cu_device(session()?.shown_devices().len())) }
 }
 
 pub unsafe fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice) -> CudaResult<()> {
@@ -97,7 +97,8 @@ pub unsafe fn cuDeviceGetByPCIBusId(device: *mut CUdevice, text: *const c_char) 
         CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
     ];
     let is_there = |device: &Device| fields.map(|field| device.attribute(field)) == wanted.map(Ok);
-    let ordinal = session.devices().iter().position(is_there).ok_or(CudaError::INVALID_DEVICE)?;
+    let ordinal =
+        session.shown_devices().iter().position(is_there).ok_or(CudaError::INVALID_DEVICE)?;
     unsafe { ffi::put(device, cu_device(ordinal)) }
 }
 
