@@ -1,6 +1,5 @@
 //! Contexts, and each thread's stack of them.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
@@ -16,14 +15,11 @@ use crate::memory::Home;
 use crate::part::Part;
 use crate::session::Session;
 use crate::stream::Stream;
+use crate::thread;
 
-thread_local! {
-    static STACK: RefCell<Vec<CUcontext>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Works on this thread's stack, which is gone if the thread is ending.
+/// Works on this thread's stack.
 pub fn with_stack<T>(work: impl FnOnce(&mut Vec<CUcontext>) -> T) -> CudaResult<T> {
-    STACK.try_with(|stack| work(&mut stack.borrow_mut())).map_err(|_| CudaError::DEINITIALIZED)
+    thread::with(&thread::CONTEXTS, work)
 }
 
 pub struct Context {

@@ -33,6 +33,7 @@ mod part;
 mod session;
 mod shared_event;
 mod stream;
+mod thread;
 mod transfer;
 
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));

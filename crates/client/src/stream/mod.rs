@@ -5,7 +5,6 @@
 
 mod wait;
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +18,8 @@ use crate::green::Green;
 use crate::handles::{id, mint};
 use crate::hold::Expected;
 use crate::observer;
-use crate::session::{Session, session};
+use crate::session::Session;
+use crate::thread;
 
 /// The most unfinished work that a stream may have at the worker. Past it the caller waits, as on a full CUDA queue.
 pub const WINDOW_BYTES: usize = 16 << 20;
@@ -144,22 +144,6 @@ impl Stream {
     }
 }
 
-/// This thread's default stream in each context where it has used one.
-#[derive(Default)]
-struct PerThread(Vec<Arc<Stream>>);
-
-impl Drop for PerThread {
-    fn drop(&mut self) {
-        if let Ok(session) = session() {
-            self.0.iter().for_each(|stream| _ = session.close_stream(stream));
-        }
-    }
-}
-
-thread_local! {
-    static PER_THREAD: RefCell<PerThread> = RefCell::default();
-}
-
 impl Session {
     pub fn stream(&'static self, stream: CUstream) -> CudaResult<Arc<Stream>> {
         let found = self.stream_or_detached(stream)?;
@@ -190,8 +174,7 @@ impl Session {
     }
 
     fn per_thread_stream(&'static self, context: Arc<Context>) -> CudaResult<Arc<Stream>> {
-        let find = |own: &RefCell<PerThread>| {
-            let streams = &mut own.borrow_mut().0;
+        let find = |streams: &mut Vec<Arc<Stream>>| {
             if let Some(stream) = streams.iter().find(|stream| stream.context.id == context.id) {
                 return Ok(stream.clone());
             }
@@ -199,7 +182,7 @@ impl Session {
             self.create_stream(context, CU_STREAM_DEFAULT, 0)
                 .inspect(|stream| streams.push(stream.clone()))
         };
-        PER_THREAD.try_with(find).unwrap_or(Err(CudaError::DEINITIALIZED))
+        thread::with(&thread::STREAMS, find)?
     }
 
     pub fn create_stream(
