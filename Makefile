@@ -39,13 +39,13 @@ test-rust: build $(VENV)/tests.installed
 	cargo test --locked --workspace
 	GPUPOOL_TEST_CUDA_INCLUDE="$(CUDA_INCLUDE)" cargo test --locked --workspace --test headers -- --ignored
 
-test-python: build $(VENV)/tests.installed
+test-python: build $(VENV)/tests.installed $(VENV)/toolkits/installed
 	$(BIN)/python -m pytest -m 'not release and not exhaustive and not compat and not cluster' $(PYTEST_FLAGS)
 
 test-collectives: build $(VENV)/tests.installed
 	$(BIN)/python -m pytest tests/test_collectives.py tests/test_collective_faults.py $(PYTEST_FLAGS)
 
-test-compat: $(COMPAT_VENV)/installed
+test-compat: $(COMPAT_VENV)/installed $(COMPAT_VENV)/toolkits/installed
 	$(PYTHON) scripts/stage.py --release
 	$(COMPAT_VENV)/bin/python -m pytest tests/compat $(PYTEST_FLAGS)
 
@@ -82,6 +82,13 @@ bundle: $(BIN)/pip
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# Each major version of NVIDIA's toolkit, in a folder of its own inside an environment.
+%/toolkits/installed: tests/runtime/toolkit12.txt tests/runtime/toolkit13.txt
+	rm -rf $(@D)
+	for major in 12 13; do $*/bin/python -m pip --disable-pip-version-check install --quiet \
+	    --target $(@D)/$$major --requirement tests/runtime/toolkit$$major.txt || exit; done
+	touch $@
 
 $(COMPAT_VENV)/installed: tests/compat/requirements.txt examples/requirements.txt
 	$(PYTHON) -m venv $(COMPAT_VENV)

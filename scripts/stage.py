@@ -11,7 +11,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+
+import fronts
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -22,12 +25,13 @@ INSTALLED = {
     "gpupool-client": ("libgpupool_client.so", "lib/gpupool/client/libcuda.so.1"),
     "gpupool-nvml": ("libgpupool_nvml.so", "lib/gpupool/client/libnvidia-ml.so.1"),
     "gpupool-collectives": ("libgpupool_collectives.so", "lib/gpupool/nccl/libnccl.so.2"),
+    "gpupool-runtime": ("libgpupool_runtime.so", "lib/gpupool/runtime/libgpupool-runtime.so"),
     "gpupool-softgpu": ("libgpupool_softgpu.so", "lib/gpupool/soft/libcuda.so.1"),
 }
 # Staged and bundled, but not in the wheel.
 CONFORMANCE = {"gpupool-conformance": ("gpupool-conformance", "bin/gpupool-conformance")}
 PACKAGES = INSTALLED | CONFORMANCE
-NVJITLINK_VERSIONS = (12, 13)
+CUDA_VERSIONS = (12, 13)
 
 
 class BuildError(Exception):
@@ -69,24 +73,35 @@ def install(source: Path, destination: Path) -> None:
         copy.replace(destination)
 
 
-def install_nvjitlink(prefix: Path, major: int) -> None:
-    """Compile the stand-in for one major version of nvJitLink. Its version node is named as the library is."""
-    soname = f"libnvJitLink.so.{major}"
+def install_versioned(destination: Path, *inputs: str) -> None:
+    """Compile a library whose version node is named as it is, which is how NVIDIA's are."""
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, soname)
+        library = Path(folder, destination.name)
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        flags = ["-shared", "-fPIC", "-O2", "-s", f"-DMAJOR={major}", f"-Wl,-soname,{soname},--default-symver"]
-        run([*compiler, *flags, "-o", str(library), "nvjitlink/stand_in.c"])
-        install(library, prefix / "lib/gpupool/nvjitlink" / soname)
+        flags = ["-shared", "-fPIC", "-O2", "-s", f"-Wl,-soname,{destination.name},--default-symver"]
+        run([*compiler, *flags, "-o", str(library), *inputs])
+        install(library, destination)
+
+
+def install_front(core: Path, soname: str, exports: Mapping[str, str]) -> None:
+    """Put a front beside an installed library, given the symbol of that library to which each name jumps."""
+    with tempfile.NamedTemporaryFile("w", suffix=".s") as source:
+        source.write(fronts.assembly(exports))
+        source.flush()
+        install_versioned(core.with_name(soname), source.name, str(core), "-nostdlib", "-Wl,-z,defs,-rpath,$ORIGIN")
 
 
 def lay_out(prefix: Path, packages: list[str], *, release: bool) -> None:
-    """Put the built packages and the nvJitLink stand-ins in their places under `prefix`."""
+    """Put the built packages, their fronts and the nvJitLink stand-ins in their places under `prefix`."""
     for package in packages:
         built, place = PACKAGES[package]
         install(target_dir() / ("release" if release else "debug") / built, prefix / place)
-    for major in NVJITLINK_VERSIONS:
-        install_nvjitlink(prefix, major)
+    for major in CUDA_VERSIONS:
+        stand_in = prefix / f"lib/gpupool/nvjitlink/libnvJitLink.so.{major}"
+        install_versioned(stand_in, f"-DMAJOR={major}", "nvjitlink/stand_in.c")
+        if "gpupool-runtime" in packages:
+            exports = fronts.runtime_exports(ROOT / "crates/runtime/table", major)
+            install_front(prefix / PACKAGES["gpupool-runtime"][1], f"libcudart.so.{major}", exports)
 
 
 def main() -> None:

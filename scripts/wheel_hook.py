@@ -21,6 +21,8 @@ import stage
 PYTHON_TAG = "cp310-abi3"
 # Every system with glibc has these, so a manylinux wheel may need them.
 SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|librt|libutil|libpthread|libgcc_s|ld-linux[-\w]*)\.so\.\d+")
+# The wheel's own libraries, which its fronts need.
+OWN_LIBRARY = re.compile(r"libgpupool[-\w]*\.so")
 OLDEST_GLIBC = 17
 
 
@@ -33,7 +35,7 @@ def platform_tag(binaries: Iterable[Path]) -> str:
             for section in ELFFile(file).iter_sections():
                 if isinstance(section, DynamicSection):
                     needed = (vars(tag)["needed"] for tag in section.iter_tags("DT_NEEDED"))
-                    if not all(SYSTEM_LIBRARY.fullmatch(name) for name in needed):
+                    if not all(SYSTEM_LIBRARY.fullmatch(name) or OWN_LIBRARY.fullmatch(name) for name in needed):
                         return plain
                 elif isinstance(section, GNUVerNeedSection):
                     names = " ".join(version.name for _, versions in section.iter_versions() for version in versions)

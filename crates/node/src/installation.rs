@@ -48,6 +48,12 @@ impl Installation {
         self.file("nccl/libnccl.so.2")
     }
 
+    /// Both versions of libcudart, and the library that does their work.
+    pub fn runtime(&self) -> Result<[PathBuf; 3], Error> {
+        let file = |name| self.file(&format!("runtime/{name}"));
+        Ok([file("libcudart.so.13")?, file("libcudart.so.12")?, file("libgpupool-runtime.so")?])
+    }
+
     /// The software device's driver, which is also its NVML.
     pub fn software(&self) -> Result<PathBuf, Error> {
         self.file("soft/libcuda.so.1")

@@ -63,7 +63,8 @@ impl Checkup<'_> {
 
     fn files(&mut self) -> bool {
         let files = &self.installation;
-        let clients = files.client().and(files.client_nvml()).and(files.nccl());
+        let clients =
+            files.client().and(files.client_nvml()).and(files.nccl()).and(files.runtime());
         let all = files.worker().and(clients).and(files.software()).and(files.linker_stand_ins());
         let found =
             all.map(|_| format!("{} at {}", env!("CARGO_PKG_VERSION"), files.command().display()));

@@ -77,6 +77,9 @@ impl Setting<'_> {
             };
             preload.push(self.scratch.link(&nvml, "libnvidia-ml.so.1")?);
             self.scratch.link(&nvml, "libnvidia-ml.so")?;
+            // NVIDIA's runtime runs only on NVIDIA's driver. If a program loads it by its full path,
+            // imports still bind to ours, which the loader met first.
+            preload.extend(self.scratch.link_each(self.installation.runtime()?)?);
         }
         // NVIDIA's NCCL runs only on NVIDIA's driver.
         let has_nccl = self.wants_nccl || driver.is_some();
@@ -87,10 +90,7 @@ impl Setting<'_> {
         }
         if self.granted.software {
             command.env(PYTHON_WARNINGS, quieter_python());
-            for stand_in in self.installation.linker_stand_ins()? {
-                preload
-                    .push(self.scratch.link(&stand_in, stand_in.file_name().unwrap_or_default())?);
-            }
+            preload.extend(self.scratch.link_each(self.installation.linker_stand_ins()?)?);
         }
         let folder = Vec::from_iter(has_nccl.then(|| self.scratch.path().to_owned()));
         // The caller's preloads stay first: a sanitizer's runtime insists on that.
