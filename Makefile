@@ -14,8 +14,11 @@ CONDA := $(shell command -v micromamba || command -v conda)
 POCL = $(abspath $(VENV))/pocl
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
-.PHONY: demo test lint build test-rust test-python test-collectives test-cluster test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels
+.PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python
 .NOTPARALLEL:
+
+# Staging completes the package in place.
+demo bench-python: export PYTHONPATH := $(CURDIR)/python
 
 demo: $(VENV)/examples.installed
 	$(PYTHON) scripts/stage.py --release
@@ -45,6 +48,9 @@ test-python: build $(VENV)/tests.installed $(VENV)/toolkits/installed
 test-collectives: build $(VENV)/tests.installed
 	$(BIN)/python -m pytest tests/test_collectives.py tests/test_collective_faults.py $(PYTEST_FLAGS)
 
+test-package: build $(VENV)/tests.installed
+	$(BIN)/python -m pytest tests/test_package.py $(PYTEST_FLAGS)
+
 test-compat: $(COMPAT_VENV)/installed $(COMPAT_VENV)/toolkits/installed
 	$(PYTHON) scripts/stage.py --release
 	$(COMPAT_VENV)/bin/python -m pytest tests/compat $(PYTEST_FLAGS)
@@ -73,6 +79,10 @@ else
 endif
 	$(PYTHON) scripts/stage.py --release
 	$(if $(CONDA),OCL_ICD_VENDORS=$(POCL)/etc/OpenCL/vendors) $(BIN)/python scripts/bench_kernels.py $(FLAGS)
+
+bench-python: $(VENV)/examples.installed
+	$(PYTHON) scripts/stage.py --release
+	$(STAGE)/bin/gpupool run --local $(FLAGS) -- $(BIN)/python scripts/bench_python.py
 
 wheel: $(BIN)/pip
 	$(PIP) wheel --no-deps --wheel-dir dist .

@@ -1,5 +1,6 @@
 """Build gpupool and lay it out under target/stage as an installation has it.
 
+The Python package is completed in place, so `PYTHONPATH=python` imports it.
 The wheel is built from the same layout. This script needs only Python's standard library, cargo and a C compiler.
 """
 
@@ -30,7 +31,9 @@ INSTALLED = {
 }
 # Staged and bundled, but not in the wheel.
 CONFORMANCE = {"gpupool-conformance": ("gpupool-conformance", "bin/gpupool-conformance")}
-PACKAGES = INSTALLED | CONFORMANCE
+# The Python package's core. It belongs beside the package's sources, not under the prefix.
+EXTENSION = {"gpupool-python": ("libgpupool_python.so", "gpupool/_core.abi3.so")}
+PACKAGES = INSTALLED | CONFORMANCE | EXTENSION
 CUDA_VERSIONS = (12, 13)
 
 
@@ -91,11 +94,12 @@ def install_front(core: Path, soname: str, exports: Mapping[str, str]) -> None:
         install_versioned(core.with_name(soname), source.name, str(core), "-nostdlib", "-Wl,-z,defs,-rpath,$ORIGIN")
 
 
-def lay_out(prefix: Path, packages: list[str], *, release: bool) -> None:
-    """Put the built packages, their fronts and the nvJitLink stand-ins in their places under `prefix`."""
+def lay_out(prefix: Path, packages: list[str], *, release: bool, python: Path = ROOT / "python") -> None:
+    """Put the packages, their fronts and the nvJitLink stand-ins under `prefix`; the extension, under `python`."""
     for package in packages:
         built, place = PACKAGES[package]
-        install(target_dir() / ("release" if release else "debug") / built, prefix / place)
+        folder = python if package in EXTENSION else prefix
+        install(target_dir() / ("release" if release else "debug") / built, folder / place)
     for major in CUDA_VERSIONS:
         stand_in = prefix / f"lib/gpupool/nvjitlink/libnvJitLink.so.{major}"
         install_versioned(stand_in, f"-DMAJOR={major}", "nvjitlink/stand_in.c")

@@ -44,21 +44,23 @@ def platform_tag(binaries: Iterable[Path]) -> str:
 
 
 class WheelHook(BuildHookInterface[Any]):
-    """Puts the command among the wheel's scripts and the libraries among its data, so both land under the prefix."""
+    """Puts the command among the wheel's scripts, the libraries among its data, and the extension in the package."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         """Run before the wheel is written."""
         if not sysconfig.get_platform().startswith("linux"):
             sys.exit(f"gpupool runs on Linux only, and this is {sysconfig.get_platform()}")
         self.staging = tempfile.TemporaryDirectory(prefix="gpupool-wheel-")
-        prefix = Path(self.staging.name)
+        prefix, packages = Path(self.staging.name), list(stage.INSTALLED | stage.EXTENSION)
         try:
-            stage.build(list(stage.INSTALLED), release=True)
-            stage.lay_out(prefix, list(stage.INSTALLED), release=True)
+            stage.build(packages, release=True)
+            stage.lay_out(prefix, packages, release=True, python=prefix / "python")
         except stage.BuildError as error:
             sys.exit(f"cannot build gpupool: {error}")
         build_data["shared_scripts"][str(prefix / "bin/gpupool")] = "gpupool"
         build_data["shared_data"][str(prefix / "lib")] = "lib"
+        for _, place in stage.EXTENSION.values():
+            build_data["force_include"][str(prefix / "python" / place)] = place
         build_data["pure_python"] = False
         build_data["tag"] = f"{PYTHON_TAG}-{platform_tag(path for path in prefix.rglob('*') if path.is_file())}"
 

@@ -47,11 +47,16 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
-    """Keep the caller's pool, login, token, device choice and compile cache out of the tests."""
+    """Keep the caller's pool, login, token, device choice and compile cache out of the tests.
+
+    Their programs import the checkout's Python package, unless an installation is being tested.
+    """
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name == "CUDA_VISIBLE_DEVICES" or (name.startswith("GPUPOOL_") and not name.startswith("GPUPOOL_TEST_")):
                 patch.delenv(name)
+        if "GPUPOOL_TEST_PREFIX" not in os.environ:
+            patch.setenv("PYTHONPATH", str(ROOT / "python"))
         patch.setenv("GPUPOOL_CACHE_DIR", str(tmp_path_factory.mktemp("compile-cache")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield

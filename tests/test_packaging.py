@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 import tarfile
 import urllib.parse
 import zipfile
@@ -11,6 +12,7 @@ import zipfile
 import pytest
 
 BUILD_TIMEOUT = 1800
+EXTENSION = "gpupool/_core.abi3.so"
 FILES = {
     "scripts/gpupool",
     "data/lib/gpupool/gpupool-worker",
@@ -24,6 +26,11 @@ FILES = {
     "data/lib/gpupool/nvjitlink/libnvJitLink.so.12",
     "data/lib/gpupool/nvjitlink/libnvJitLink.so.13",
 }
+
+
+@pytest.fixture(autouse=True)
+def no_checkout_on_the_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
 @pytest.fixture(scope="module", params=["dev", pytest.param("release", marks=pytest.mark.release)])
@@ -104,7 +111,8 @@ def names_in(wheel):
 def test_the_wheel_holds_the_layout_the_package_and_the_licences(wheel):
     names = names_in(wheel)
     assert {name.partition(".data/")[2] for name in names if ".data/" in name} == FILES
-    assert {"gpupool/__init__.py", "gpupool/py.typed"} <= names
+    assert {"gpupool/__init__.py", "gpupool/py.typed", "gpupool/_core.pyi"} <= names
+    assert [name for name in names if name.endswith(".so")] == [EXTENSION]
     assert {name.rpartition("/")[2] for name in names if "/licenses/" in name} == {"LICENSE-MIT", "LICENSE-APACHE"}
 
 
@@ -113,19 +121,24 @@ def test_the_tag_names_the_glibc_that_the_binaries_need(wheel, execute, tmp_path
     assert tag, wheel.name
     with zipfile.ZipFile(wheel) as contents:
         binaries = [contents.extract(name, tmp_path) for name in contents.namelist() if ".data/" in name]
+        binaries.append(contents.extract(EXTENSION, tmp_path))
     needed = re.findall(r"GLIBC_2\.(\d+)", execute("readelf", "--version-info", *binaries).stdout)
     assert int(tag[1]) == max(17, *map(int, needed))
 
 
 def test_the_installed_wheel_runs_the_example_and_uninstalls(wheel, venv, execute, check_example, scratch):
-    execute(venv / "pip", "install", "--no-index", wheel)
-    version = execute(venv / "python", "-c", "import gpupool; print(gpupool.__version__)", cwd=scratch).stdout
-    assert execute(venv / "gpupool", "--version").stdout == f"gpupool {version}"
-    check_example(venv / "gpupool", sys.executable)
+    execute(venv / "pip", "install", "--no-index", "--no-deps", wheel)
+    # The new environment borrows NumPy and Numba.
+    (site,) = venv.parent.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    program = "import gpupool; print(gpupool.__version__, gpupool.to_device([1, 2, 3])[::-1].to_host())"
+    output = execute(venv / "gpupool", "run", "--soft", "--", venv / "python", "-c", program, cwd=scratch).stdout
+    assert f"gpupool {output}" == execute(venv / "gpupool", "--version").stdout.strip() + " [3 2 1]\n"
+    check_example(venv / "gpupool", venv / "python")
 
     # pipx reaches the command through a link.
     (scratch / "link").symlink_to(venv / "gpupool")
-    check_example(scratch / "link", sys.executable)
+    check_example(scratch / "link", venv / "python")
 
     execute(venv / "pip", "uninstall", "--yes", "gpupool")
     assert [path for path in venv.parent.rglob("*") if path.is_file() and "gpupool" in path.parts[-3:]] == []

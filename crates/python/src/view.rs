@@ -16,7 +16,7 @@ use crate::stream::Queue;
 use crate::{graph, index};
 
 /// An array in device memory. Indexing, reshaping and transposing give views of the same memory, and call no driver.
-#[pyclass(frozen, mapping, weakref, skip_from_py_object, module = "gpupool")]
+#[pyclass(frozen, mapping, weakref, module = "gpupool")]
 #[derive(Clone)]
 pub struct View {
     pub memory: Arc<Memory>,

@@ -39,7 +39,7 @@ pub fn interruptible<T: Send + 'static>(
 ) -> PyResult<T> {
     // SAFETY: neither call takes a pointer.
     let (process, thread) = unsafe { (libc::getpid(), libc::syscall(libc::SYS_gettid)) };
-    if thread != process.into() {
+    if thread != libc::c_long::from(process) {
         return py.detach(job);
     }
     let idle = IDLE.lock().take().filter(|helper| helper.process == process);
