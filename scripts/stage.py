@@ -102,7 +102,8 @@ def lay_out(prefix: Path, packages: list[str], *, release: bool, python: Path = 
         install(target_dir() / ("release" if release else "debug") / built, folder / place)
     for major in CUDA_VERSIONS:
         stand_in = prefix / f"lib/gpupool/nvjitlink/libnvJitLink.so.{major}"
-        install_versioned(stand_in, f"-DMAJOR={major}", "nvjitlink/stand_in.c")
+        sources = ("nvjitlink/stand_in.c", "nvjitlink/nvidia.c")
+        install_versioned(stand_in, f"-DMAJOR={major}", "-fvisibility=hidden", *sources, "-ldl", "-pthread")
         if "gpupool-runtime" in packages:
             exports = fronts.runtime_exports(ROOT / "crates/runtime/table", major)
             install_front(prefix / PACKAGES["gpupool-runtime"][1], f"libcudart.so.{major}", exports)

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+NULL_INPUT = 10
+
 
 @pytest.fixture(scope="module")
 def jacobi(root):
@@ -37,12 +39,11 @@ def test_a_library_that_links_nvjitlink_still_loads(prefix, execute, tmp_path, m
     library, program = tmp_path / soname, tmp_path / "program"
     flags = ("-shared", "-fPIC", f"-Wl,-soname,{soname},--default-symver")
     execute("cc", *flags, "-o", library, "-xc", "-", stdin=f"int {create}(void) {{ return 0; }}")
-    main = f"int {create}(void); int main(void) {{ return {create}(); }}"
+    main = f"int {create}(void *, int, void *); int main(void) {{ return {create}(0, 0, 0); }}"
     execute("cc", "-Wl,-z,now", "-o", program, "-xc", "-", "-xnone", library, stdin=main)
 
     result = execute(program, env={"LD_PRELOAD": prefix / "lib/gpupool/nvjitlink" / soname}, check=False)
-    assert result.returncode == 6
-    assert result.stderr.startswith("gpupool: nvJitLink is not supported on software devices")
+    assert result.returncode == NULL_INPUT
 
 
 def test_bench_kernels_checks_the_device_against_rust(gpupool, execute):
