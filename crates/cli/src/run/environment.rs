@@ -24,8 +24,6 @@ const PRELOAD: List = ("LD_PRELOAD", b": ");
 /// that the value is not the user's choice.
 const DIRECT_DEVICES: &str = "GPUPOOL_DIRECT_DEVICES";
 
-const PYTHON_WARNINGS: &str = "PYTHONWARNINGS";
-
 pub enum Access<'a> {
     Direct(&'a Driver),
     Worker(Ticket),
@@ -89,7 +87,6 @@ impl Setting<'_> {
             self.scratch.link(&nccl, "libnccl.so")?;
         }
         if self.granted.software {
-            command.env(PYTHON_WARNINGS, quieter_python());
             preload.extend(self.scratch.link_each(self.installation.linker_stand_ins()?)?);
         }
         let folder = Vec::from_iter(has_nccl.then(|| self.scratch.path().to_owned()));
@@ -114,17 +111,6 @@ fn direct_library(driver: &Driver, command: &mut Command) -> Result<Option<PathB
     })?;
     command.env(SOFT_CONFIG, config);
     Ok(Some(driver.library.clone()))
-}
-
-/// The caller's warning filters, and one more: cuda.core takes our stand-in for an old nvJitLink,
-/// and advises an upgrade that would change nothing.
-fn quieter_python() -> OsString {
-    let mut filters = env::var_os(PYTHON_WARNINGS).unwrap_or_default();
-    if !filters.is_empty() {
-        filters.push(",");
-    }
-    filters.push("ignore:libnvJitLink.so* is too old:RuntimeWarning");
-    filters
 }
 
 /// `CUDA_VISIBLE_DEVICES`, unless an enclosing run set it.
