@@ -4,7 +4,7 @@ use object::{Object, ObjectSection};
 
 use super::fatbin::{self, EntryKind};
 use super::{ELF_MAGIC, FATBIN_SECTIONS, image, open_elf};
-use crate::{Linkage, Space, limits, parse};
+use crate::{LazyModule, Linkage, Space, limits};
 
 /// The bytes of the global and constant variables that a device of compute capability `sm` would
 /// get from `bytes`. An image that cannot be read counts as 0, and is for the driver to judge.
@@ -13,8 +13,8 @@ pub fn variable_bytes(bytes: &[u8], sm: u32) -> u64 {
 }
 
 fn in_ptx(bytes: &[u8], sm: u32) -> Option<u64> {
-    let module = parse(&image(bytes, sm).ok()?).ok()?;
-    let defined = module.variables.iter().filter(|variable| {
+    let lazy = LazyModule::parse(&image(bytes, sm).ok()?).ok()?;
+    let defined = lazy.module().variables.iter().filter(|variable| {
         matches!(variable.space, Space::Global | Space::Const)
             && variable.linkage != Linkage::Extern
     });
@@ -68,6 +68,9 @@ mod tests {
         let text = ".version 8.0\n.target sm_80\n.address_size 64\n\
                     .global .f32 table[1000];\n.const .b8 bytes[24];\n.shared .b8 tile[64];\n";
         assert_eq!(variable_bytes(text.as_bytes(), 80), 4024);
+        // So large a module loads even with an invalid kernel.
+        let large = format!("{text}{}.entry k() {{ nonsense; }}", " ".repeat(limits::EAGER_BYTES));
+        assert_eq!(variable_bytes(large.as_bytes(), 80), 4024);
         assert_eq!(variable_bytes(b"not PTX", 80), 0);
     }
 }
