@@ -51,3 +51,5 @@ def test_bench_kernels_checks_the_device_against_rust(gpupool, execute):
     assert "software" in found["device"]
     names = [kernel["name"] for kernel in found["kernels"] if kernel["ratio"] > 0]
     assert names == ["sweep", "norm", "jacobi", "matmul", "histogram", "nbody"]
+    loads = [load["name"] for load in found["loads"] if min(load["compile_ms"], load["cached_ms"]) > 0]
+    assert loads == [name for name in names if name != "jacobi"]

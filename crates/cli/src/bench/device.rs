@@ -88,6 +88,12 @@ impl Device {
         attempt("load a kernel", loaded).map(|()| kernel)
     }
 
+    /// Makes a kernel's machine code now, and not at its first launch.
+    pub fn compile(&self, kernel: CUfunction) -> Result<(), Failure> {
+        // SAFETY: the call takes no pointer.
+        attempt("compile a kernel", unsafe { self.cuda.cuFuncLoad(kernel) })
+    }
+
     pub fn upload<T: Element>(&self, values: &[T], shape: &[u64]) -> Result<Array<T>, Failure> {
         let (mut address, bytes) = (0, size_of_val(values));
         // SAFETY: `address` is a live local, and `values` has that many bytes.

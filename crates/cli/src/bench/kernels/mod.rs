@@ -2,13 +2,13 @@
 
 mod baseline;
 mod races;
+mod readiness;
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
 use serde_json::json;
 
-use super::device::Device;
 use crate::Failure;
 use races::{ROUNDS, Track};
 
@@ -23,7 +23,9 @@ pub struct Options {
 }
 
 pub fn run(&Options { size, json }: &Options) -> Result<(), Failure> {
-    let device = Device::open()?;
+    // SAFETY: the command has started no thread.
+    let (device, _cache) = unsafe { readiness::open_with_own_cache() }?;
+    let loads = readiness::measure(&device)?;
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let track = Track { device: &device, threads };
     let mut timings = Vec::from(track.jacobi(size)?);
@@ -40,7 +42,7 @@ pub fn run(&Options { size, json }: &Options) -> Result<(), Failure> {
         });
         let report = json!({
             "device": name, "threads": threads, "size": size, "release_build": optimised,
-            "rounds": ROUNDS, "kernels": Vec::from_iter(kernels),
+            "rounds": ROUNDS, "kernels": Vec::from_iter(kernels), "loads": loads,
         });
         format!("{report:#}\n")
     } else {
@@ -51,6 +53,10 @@ pub fn run(&Options { size, json }: &Options) -> Result<(), Failure> {
             let (name, size) = (it.name, it.problem.size);
             let (device, rust, ratio) = (it.device_ms, it.rust_ms, it.device_ms / it.rust_ms);
             writeln!(text, "{name:<10}{size:>12}{device:>12.3}{rust:>12.3}{ratio:>12.2}")?;
+        }
+        writeln!(text, "\n{:<10}{:>12}{:>12}", "kernel", "compile ms", "cached ms")?;
+        for it in loads {
+            writeln!(text, "{:<10}{:>12.2}{:>12.2}", it.name, it.compile_ms, it.cached_ms)?;
         }
         text + "\n`jacobi` is a sweep and its norm together. The results match.\n"
     };
