@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import binaries
 from journal import Journal, differences, file_of, suite_folder
 
 HERE = Path(__file__).resolve().parent
@@ -66,6 +67,7 @@ def parse():
     parser.add_argument("words", nargs="*", help="run only the files whose path has one of these")
     parser.add_argument("--gpupool", type=Path, default=HERE.parents[2] / "target/stage/bin/gpupool")
     parser.add_argument("--route", default="shm")
+    parser.add_argument("--nvcc", type=Path, help="builds the files without which the tests of linking are skipped")
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     parser.add_argument("--journal", type=Path, help="the file that keeps the outcomes between runs")
     parser.add_argument("--again", action="store_true", help="run the journal's failed tests again")
@@ -104,6 +106,8 @@ def check(options, journal):
 def main():
     options = parse()
     with tempfile.TemporaryDirectory() as folder:
+        if options.nvcc:
+            os.environ.update(binaries.build(options.nvcc.absolute(), folder))
         return check(options, Journal((options.journal or Path(folder, "journal")).resolve()))
 
 
