@@ -26,6 +26,8 @@ from gpupool._core import (
     view,
     zeros,
 )
+from gpupool._distributed import DistributedArray, Domain, Patch, Tile
+from gpupool._exchange import HaloExchange
 
 __all__ = [
     "BoundCopy",
@@ -33,9 +35,14 @@ __all__ = [
     "Communicator",
     "CommunicatorError",
     "CudaError",
+    "DistributedArray",
+    "Domain",
     "Event",
     "Graph",
+    "HaloExchange",
+    "Patch",
     "Stream",
+    "Tile",
     "View",
     "__version__",
     "as_stream",
