@@ -14,7 +14,7 @@ import warnings
 
 import numpy as np
 from numba import cuda, float64
-from numba.core.errors import NumbaPerformanceWarning
+from numba.cuda.core.errors import NumbaPerformanceWarning
 
 BLOCK_X, BLOCK_Y = 32, 8
 THREADS = BLOCK_X * BLOCK_Y
