@@ -14,11 +14,11 @@ CONDA := $(shell command -v micromamba || command -v conda)
 POCL = $(abspath $(VENV))/pocl
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
-.PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python
+.PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python test-examples bench-examples
 .NOTPARALLEL:
 
 # Staging completes the package in place.
-demo bench-python: export PYTHONPATH := $(CURDIR)/python
+demo bench-python bench-examples: export PYTHONPATH := $(CURDIR)/python
 
 demo: $(VENV)/examples.installed
 	$(PYTHON) scripts/stage.py --release
@@ -51,6 +51,9 @@ test-collectives: build $(VENV)/tests.installed
 test-package: build $(VENV)/tests.installed
 	$(BIN)/python -m pytest tests/test_package.py $(PYTEST_FLAGS)
 
+test-examples: build $(VENV)/tests.installed
+	$(BIN)/python -m pytest tests/test_halos.py tests/test_ladder.py $(PYTEST_FLAGS)
+
 test-compat: $(COMPAT_VENV)/installed $(COMPAT_VENV)/toolkits/installed
 	$(PYTHON) scripts/stage.py --release
 	$(COMPAT_VENV)/bin/python -m pytest tests/compat $(PYTEST_FLAGS)
@@ -61,6 +64,10 @@ test-cluster: build $(VENV)/tests.installed
 
 test-packaging: $(VENV)/tests.installed
 	$(BIN)/python -m pytest -m release $(PYTEST_FLAGS)
+
+bench-examples: $(VENV)/tests.installed
+	$(PYTHON) scripts/stage.py --release
+	$(STAGE)/bin/gpupool run --local --gpus $(GPUS) $(FLAGS) -- $(BIN)/python examples/race_twins.py
 
 bench-replay:
 	$(PYTHON) scripts/stage.py --release
