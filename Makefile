@@ -6,6 +6,7 @@ VENV ?= .venv
 GPUS = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')),1,2)
 FLAGS =
 BIN := $(VENV)/bin
+NVIDIA_VENV ?= $(VENV)-nvidia
 COMPAT_VENV ?= $(VENV)-compat
 STAGE := $(or $(CARGO_TARGET_DIR),target)/stage
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -14,7 +15,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 POCL = $(abspath $(VENV))/pocl
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
-.PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python test-examples bench-examples
+.PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-nvidia test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python test-examples bench-examples
 .NOTPARALLEL:
 
 # Staging completes the package in place.
@@ -61,6 +62,10 @@ test-compat: $(COMPAT_VENV)/installed $(COMPAT_VENV)/toolkits/installed
 test-cluster: build $(VENV)/tests.installed
 	scripts/debian_packages.sh munge slurm-client slurmctld slurmd
 	$(BIN)/python -m pytest -m cluster $(PYTEST_FLAGS)
+
+test-nvidia: $(NVIDIA_VENV)/installed
+	$(PYTHON) scripts/stage.py
+	$(NVIDIA_VENV)/bin/python -m pytest tests/nvidia $(PYTEST_FLAGS)
 
 test-packaging: $(VENV)/tests.installed
 	$(BIN)/python -m pytest -m release $(PYTEST_FLAGS)
@@ -110,6 +115,11 @@ $(BIN)/pip:
 $(COMPAT_VENV)/installed: tests/compat/requirements.txt examples/requirements.txt
 	$(PYTHON) -m venv $(COMPAT_VENV)
 	$(COMPAT_VENV)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
+	touch $@
+
+$(NVIDIA_VENV)/installed: tests/nvidia/requirements.txt
+	$(PYTHON) -m venv $(NVIDIA_VENV)
+	$(NVIDIA_VENV)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
 	touch $@
 
 $(VENV)/%.installed: %/requirements.txt examples/requirements.txt | $(BIN)/pip

@@ -24,6 +24,7 @@ INSTALLED = {
     "gpupool-cli": ("gpupool", "bin/gpupool"),
     "gpupool-worker": ("gpupool-worker", "lib/gpupool/gpupool-worker"),
     "gpupool-client": ("libgpupool_client.so", "lib/gpupool/client/libcuda.so.1"),
+    "gpupool-mathclient": ("libgpupool_mathclient.so", "lib/gpupool/client/libgpupool-math.so"),
     "gpupool-nvml": ("libgpupool_nvml.so", "lib/gpupool/client/libnvidia-ml.so.1"),
     "gpupool-collectives": ("libgpupool_collectives.so", "lib/gpupool/nccl/libnccl.so.2"),
     "gpupool-runtime": ("libgpupool_runtime.so", "lib/gpupool/runtime/libgpupool-runtime.so"),

@@ -17,6 +17,7 @@ FILES = {
     "scripts/gpupool",
     "data/lib/gpupool/gpupool-worker",
     "data/lib/gpupool/client/libcuda.so.1",
+    "data/lib/gpupool/client/libgpupool-math.so",
     "data/lib/gpupool/client/libnvidia-ml.so.1",
     "data/lib/gpupool/nccl/libnccl.so.2",
     "data/lib/gpupool/runtime/libgpupool-runtime.so",

@@ -222,7 +222,7 @@ def test_a_failed_device_ends_its_lease_and_a_spare_takes_its_place(pool):
 
 def test_doctor_checks_the_manager_the_nodes_and_a_kernel(pool):
     checks = [line.partition(":")[0].split(maxsplit=1) for line in pool.call("doctor").stdout.splitlines()]
-    assert checks == [["ok", name] for name in ("gpupool", "manager", "nodes", "kernel in the pool")]
+    assert checks == [["ok", name] for name in ("gpupool", "manager", "nodes", "versions", "kernel in the pool")]
     pool.node.process.kill()
     pool.node.process.wait()
     result = pool.call("doctor", check=False)

@@ -131,8 +131,24 @@ def test_with_no_driver_run_uses_software_and_a_node_asks_first(gpupool, execute
 
 def test_doctor_runs_kernels_on_gpus_and_on_software(gpupool, execute, nvidia):
     lines = execute(gpupool, "doctor", env=nvidia).stdout.splitlines()
-    assert all(line.startswith("ok") for line in lines)
+    assert not any(line.startswith("FAIL") for line in lines)
     assert [("H100" in line.upper()) for line in lines if "right on" in line] == [True, False, False]
+
+
+def test_nvidias_math_libraries_are_found_and_a_missing_one_has_a_remedy(gpupool, execute, prefix, nvidia):
+    for name in ("libcublas.so.12", "libcublasLt.so.12"):
+        shutil.copy(prefix / "lib/gpupool/soft/libgpupool-softmath.so", nvidia["LD_LIBRARY_PATH"] / name)
+    report = execute(gpupool, "doctor", env=nvidia).stdout
+    if "cuDNN 9" in report:
+        pytest.skip("this machine has a cuDNN")
+    remedy = "pip install -U nvidia-cudnn-cu13"
+    assert ", cuBLAS 1" in report
+    assert remedy in report
+    run = (gpupool, "run", "--local", "--route=shm")
+    result = execute(*run, "--", PUPPET[0], PUPPET[1].with_name("blas_user.py"), "steps", "created", env=nvidia)
+    assert answers(result) == [5050, [0, 1001]]
+    assert remedy in result.stderr
+    assert remedy in execute(*run, "--needs=cudnn", "--", "true", env=nvidia, check=False).stderr
 
 
 def test_doctor_checks_a_node(gpupool, execute, tmp_path):
@@ -140,6 +156,7 @@ def test_doctor_checks_a_node(gpupool, execute, tmp_path):
         doctor = (gpupool, "doctor", "--node", node.address)
         report = execute(*doctor, env={"GPUPOOL_TOKEN": node.token}).stdout
         assert "oak has 1 x" in report
+        assert "ok    versions: CUDA 13." in report
         assert "kernel on the node: right on" in report
         result = execute(*doctor, check=False)
         assert result.returncode == 1

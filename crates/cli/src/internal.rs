@@ -9,6 +9,7 @@ use crate::{Failure, doctor};
 #[derive(clap::Subcommand)]
 pub enum Helper {
     Probe { driver: OsString, nvml: OsString },
+    Library { file: OsString, prefix: String },
     Monitor { nvml: OsString },
     Nvml { library: OsString, errand: String },
     Sweep { folder: PathBuf },
@@ -21,6 +22,7 @@ pub enum Helper {
 pub fn run(helper: Helper) -> Result<(), Failure> {
     match helper {
         Helper::Probe { driver, nvml } => Ok(gpupool_node::probe::main(&driver, &nvml)?),
+        Helper::Library { file, prefix } => Ok(gpupool_node::math::main(&file, &prefix)?),
         Helper::Monitor { nvml } => Ok(gpupool_node::monitor::sampler::main(nvml)?),
         Helper::Nvml { library, errand } => Ok(gpupool_node::nvml::main(&library, &errand)?),
         Helper::Sweep { folder } => scratch::sweep(&folder),

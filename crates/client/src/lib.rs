@@ -9,6 +9,7 @@
 //! order: a device's primary context, `Library::copies`, `Memory::variables`, `Memory::mapping`,
 //! `Mirrors::sending`, `Stream::sent`, the `Outbox`.
 
+mod bridge;
 mod calls;
 mod carriage;
 mod code;

@@ -58,9 +58,10 @@ impl Crew {
         if let Some(config) = &driver.soft_config {
             set(SOFT_CONFIG, config.into());
         }
-        if let Ok(folder) = std::env::join_paths(driver.library.parent()) {
-            // A driver loads its compilers by name, from a folder that the system may not search.
-            set("LD_LIBRARY_PATH", folder);
+        let files = [&driver.library].into_iter().chain(orders.libraries.iter().flatten());
+        if let Ok(folders) = std::env::join_paths(files.filter_map(|file| file.parent())) {
+            // A driver and cuDNN load their compilers by name, from folders that the system may not search.
+            set("LD_LIBRARY_PATH", folders);
         }
         if orders.run_as.is_some() {
             // A cache that one tenant can write is code that the next one runs.

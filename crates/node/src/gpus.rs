@@ -30,6 +30,7 @@ pub(crate) struct Gpus {
     pub manages_mig: bool,
     devices: Vec<Device>,
     is_software: bool,
+    versions: gpupool_placement::Versions,
     is_private: bool,
     profiles: Mutex<HashMap<Kind, Vec<MigProfile>>>,
     costs: Mutex<HashMap<Kind, Cost>>,
@@ -80,6 +81,7 @@ impl Gpus {
             manages_mig: is_software || policy.is_some_and(|policy| policy.manage_mig),
             devices,
             is_software,
+            versions: inventory.math.versions,
             is_private: policy.is_none(),
             profiles: Mutex::default(),
             costs: Mutex::default(),
@@ -113,7 +115,13 @@ impl Gpus {
         }
         let profiles = self.known_profiles(gpu, &sight).unwrap_or_default();
         let (is_software, cost) = (self.is_software, self.known_cost(gpu));
-        let model = Model { is_software, profiles: &profiles, cost, contexts: CONTEXTS };
+        let model = Model {
+            is_software,
+            versions: self.versions,
+            profiles: &profiles,
+            cost,
+            contexts: CONTEXTS,
+        };
         Offer::new(&self.devices[gpu], &model, &sight, &made, condition)
     }
 

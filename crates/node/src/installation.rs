@@ -54,6 +54,20 @@ impl Installation {
         Ok([file("libcudart.so.13")?, file("libcudart.so.12")?, file("libgpupool-runtime.so")?])
     }
 
+    /// Stands in front of cuBLAS, cuBLASLt and cuDNN, and forwards their calls.
+    pub fn client_math(&self) -> Result<PathBuf, Error> {
+        self.file("client/libgpupool-math.so")
+    }
+
+    /// The software device's cuBLAS, cuBLASLt and cuDNN.
+    pub fn software_math(&self) -> Result<PathBuf, Error> {
+        self.file("soft/libgpupool-softmath.so")
+    }
+
+    pub(crate) fn prefix(&self) -> &Path {
+        self.libraries.ancestors().nth(2).unwrap_or(Path::new("/"))
+    }
+
     /// The software device's driver, which is also its NVML.
     pub fn software(&self) -> Result<PathBuf, Error> {
         self.file("soft/libcuda.so.1")

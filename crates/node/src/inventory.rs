@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use gpupool_wire::control::{Device, Driver};
 
+use crate::math::Math;
 use crate::probe::{self, Failure, Listing, Report};
 use crate::sight::{Sight, Uuid};
 use crate::state::write_private;
@@ -36,6 +37,7 @@ pub struct Inventory {
     pub driver: Driver,
     /// As `cuDriverGetVersion` counts.
     pub driver_version: i32,
+    pub math: Math,
     pub devices: Vec<Device>,
     /// All that the probe saw, hidden GPUs too.
     listing: Listing,
@@ -180,7 +182,11 @@ impl Inventory {
         if devices.is_empty() {
             return Err(Failure::Broken("NVML lists no devices".into()));
         }
-        Ok(Self { driver, driver_version, devices, listing, libraries })
+        let math = match soft_config {
+            Some(_) => Math::software(&libraries.installation, driver_version),
+            None => Math::nvidia(&libraries.installation, &libraries.variable.1, driver_version),
+        };
+        Ok(Self { driver, driver_version, math, devices, listing, libraries })
     }
 }
 

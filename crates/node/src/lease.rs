@@ -185,6 +185,7 @@ impl Lease {
             order.parts.iter().map(|(key, _)| Peer { endpoint: Endpoint::Shm, key: key.clone() });
         let orders = Orders {
             driver: node.settings.inventory.driver.library.clone(),
+            libraries: node.settings.inventory.math.orders(node.settings.inventory.is_software()),
             timeout: order.timeout,
             run_as: *run_as,
             images: Some(node.settings.images.0.clone()),

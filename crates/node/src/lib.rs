@@ -19,6 +19,8 @@ mod lease;
 mod ledger;
 mod listener;
 mod lookout;
+#[allow(unsafe_code, reason = "it loads libraries")]
+pub mod math;
 mod member;
 mod mig;
 pub mod monitor;

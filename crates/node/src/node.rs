@@ -126,8 +126,9 @@ impl Node {
     }
 
     pub fn describe(&self) -> Description {
-        let book = self.book.lock();
+        let (book, versions) = (self.book.lock(), self.settings.inventory.math.versions);
         Description {
+            versions: [versions.cuda, versions.cublas, versions.cudnn],
             name: self.settings.name.clone(),
             devices: self.settings.inventory.devices.clone(),
             free: book.ledger.free(),

@@ -52,6 +52,7 @@ impl Condition {
 /// What is known of a GPU's model.
 pub(crate) struct Model<'a> {
     pub is_software: bool,
+    pub versions: placement::Versions,
     /// Empty unless the node may make instances.
     pub profiles: &'a [MigProfile],
     pub cost: Option<Cost>,
@@ -103,6 +104,7 @@ impl Offer {
         let device = placement::Device {
             model: gpu.name.clone(),
             software: model.is_software,
+            versions: model.versions,
             memory,
             // No share fits on a GPU until a context has been measured on one like it.
             share_overhead: overhead.unwrap_or(memory),
@@ -141,7 +143,13 @@ pub(crate) mod tests {
         let gpu =
             Device { uuid: [1; 16], name: "H100".into(), memory_bytes: 81 * GIB, slice: None };
         let cost = Some(Cost { usable_bytes: 80 * GIB, context_bytes: GIB / 2, sms: 132 });
-        let model = Model { is_software: false, profiles: &profiles(), cost, contexts: 2 };
+        let model = Model {
+            is_software: false,
+            versions: Default::default(),
+            profiles: &profiles(),
+            cost,
+            contexts: 2,
+        };
         Offer::new(&gpu, &model, sight, made, Condition::of(sight, None))
     }
 

@@ -59,14 +59,16 @@ impl Report {
 pub fn main(driver: &OsStr, nvml: &OsStr) -> serde_json::Result<()> {
     // SAFETY: this only sets a timer, whose signal ends the process.
     unsafe { libc::alarm(LIMIT_SECONDS) };
-    let report =
-        Report { driver: find_driver(driver), nvml: load(nvml).and_then(|_| list_devices(nvml)) };
+    let report = Report {
+        driver: find_file(driver, c"cuInit"),
+        nvml: load(nvml).and_then(|_| list_devices(nvml)),
+    };
     // On a line of its own, whatever the libraries have printed.
     println!("\n{}", serde_json::to_string(&report)?);
     Ok(())
 }
 
-fn load(name: &OsStr) -> Result<&'static Library, Failure> {
+pub(crate) fn load(name: &OsStr) -> Result<&'static Library, Failure> {
     let shown = name.display().to_string();
     // SAFETY: a library's initialisers may do anything, and this process exists to absorb that.
     match unsafe { Library::new(name) }.map_err(|error| error.to_string()) {
@@ -79,16 +81,18 @@ fn load(name: &OsStr) -> Result<&'static Library, Failure> {
     }
 }
 
-fn find_driver(name: &OsStr) -> Result<PathBuf, Failure> {
+/// The file that the loader takes for a name, if it has this symbol.
+pub(crate) fn find_file(name: &OsStr, symbol: &CStr) -> Result<PathBuf, Failure> {
     let broken = |why: &dyn ToString| Failure::Broken(why.to_string());
     // SAFETY: the symbol is used only as an address.
-    let entry = unsafe { load(name)?.get::<*const c_void>(b"cuInit\0") }.map_err(|e| broken(&e))?;
+    let entry = unsafe { load(name)?.get::<*const c_void>(symbol.to_bytes_with_nul()) }
+        .map_err(|e| broken(&e))?;
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: on success `dladdr` fills `info`, whose file name is a C string that lives as long as
     // the library, which is never unloaded.
     let file = unsafe {
         if libc::dladdr(*entry, info.as_mut_ptr()) == 0 {
-            return Err(broken(&"the loader cannot say which file holds cuInit"));
+            return Err(broken(&format!("the loader cannot say which file holds {symbol:?}")));
         }
         CStr::from_ptr(info.assume_init().dli_fname)
     };

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Device;
+use crate::{Device, Versions};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Demand {
@@ -14,6 +14,9 @@ pub struct Demand {
     pub min_memory: u64,
     /// Only software devices, or only real ones.
     pub software: Option<bool>,
+    /// The least versions of its node's software.
+    #[serde(default)]
+    pub needs: Versions,
     /// For each device, from its node. With no device, it is taken once.
     pub host: Host,
     /// Never spread over several nodes.
@@ -83,13 +86,18 @@ impl Demand {
             model: None,
             min_memory: 0,
             software: None,
+            needs: Versions::default(),
             host: Host::default(),
             one_node: false,
         }
     }
 
-    /// Whether the device is of a kind that would do.
     pub(crate) fn accepts(&self, device: &Device) -> bool {
+        self.accepts_kind(device) && device.versions.lacks(self.needs).next().is_none()
+    }
+
+    /// Whether the device is of a kind that would do, whatever its node has installed.
+    pub(crate) fn accepts_kind(&self, device: &Device) -> bool {
         let named = |model: &String| device.model.to_lowercase().contains(&model.to_lowercase());
         self.software.is_none_or(|software| software == device.software)
             && self.model.as_ref().is_none_or(named)
@@ -97,8 +105,8 @@ impl Demand {
 
     /// Whether both want the same of a device.
     pub(crate) fn same_shape(&self, other: &Self) -> bool {
-        (&self.portion, &self.model, self.min_memory, self.software)
-            == (&other.portion, &other.model, other.min_memory, other.software)
+        (&self.portion, &self.model, self.min_memory, self.software, self.needs)
+            == (&other.portion, &other.model, other.min_memory, other.software, other.needs)
     }
 
     /// A program cannot see one device twice, but each slice is a device to it.

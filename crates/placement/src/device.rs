@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::WHOLE;
+use crate::{Versions, WHOLE};
 
 /// Profiles and instances past this many on one device are never leased. Devices have about ten.
 pub(crate) const MOST_PROFILES: usize = 32;
@@ -11,6 +11,9 @@ pub(crate) const MOST_PROFILES: usize = 32;
 pub struct Device {
     pub model: String,
     pub software: bool,
+    /// Those of its node.
+    #[serde(default)]
+    pub versions: Versions,
     /// In bytes, like every `memory` in this crate.
     pub memory: u64,
     /// Memory that is set aside for each share, on top of its quota.
@@ -65,6 +68,7 @@ impl Device {
             software: false,
             memory,
             share_overhead: 0,
+            versions: Versions::default(),
             whole: true,
             profiles: Vec::new(),
             instances: Vec::new(),

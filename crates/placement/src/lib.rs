@@ -17,6 +17,7 @@ mod place;
 mod refusal;
 mod room;
 mod topology;
+mod versions;
 
 pub use demand::{Allotment, Claim, Demand, Hold, Host, Portion};
 pub use device::{Device, Instance, Profile, Status};
@@ -24,6 +25,7 @@ pub use mix::Mix;
 pub use node::{Conflict, Node};
 pub use place::{available, least_weight, place};
 pub use refusal::{Impossible, check};
+pub use versions::Versions;
 
 /// One device, in the thousandths that compute and idle capacity are counted in.
 pub const WHOLE: u32 = 1000;

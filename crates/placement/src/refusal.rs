@@ -78,6 +78,10 @@ fn nothing_suits(demand: &Demand, stock: &[(&Device, u32)]) -> String {
         bytes => format!(" with at least {}", size(bytes)),
     };
     if accepted().next().is_none() {
+        let kinds = stock.iter().map(|&(device, _)| device).filter(|it| demand.accepts_kind(it));
+        if let Some(nearest) = kinds.min_by_key(|it| it.versions.lacks(demand.needs).count()) {
+            return lacking(demand, nearest);
+        }
         let kind = demand.software.map_or("", |soft| if soft { "software " } else { "real " });
         let model = demand.model.as_ref().map(|model| format!(" of the model {model:?}"));
         return format!("there is no {kind}device{}, only {all}", model.unwrap_or_default());
@@ -112,6 +116,19 @@ fn nothing_suits(demand: &Demand, stock: &[(&Device, u32)]) -> String {
             )
         }
     }
+}
+
+fn lacking(demand: &Demand, Device { model, versions, software, .. }: &Device) -> String {
+    let remedies = versions.lacks(demand.needs).map(|title| versions.remedy(title));
+    let remedy = if *software {
+        "upgrade the node's gpupool".into()
+    } else {
+        Vec::from_iter(remedies).join("; ")
+    };
+    format!(
+        "no node has {} or later; the nearest, with {model}, has {versions}: {remedy}",
+        demand.needs
+    )
 }
 
 fn models(stock: &[(&Device, u32)]) -> String {

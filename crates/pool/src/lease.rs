@@ -20,6 +20,9 @@ pub struct Demand {
     /// The least memory of each GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_memory_bytes: Option<u64>,
+    /// The software that each node must have, such as `cuda=12.9,cublas,cudnn=9.10`. Versions are the least that will do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs: Option<String>,
     /// A MIG profile, such as `1g` or `1g.10gb`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slice: Option<String>,
@@ -44,6 +47,7 @@ impl Default for Demand {
             gpus: 1,
             model: None,
             min_memory_bytes: None,
+            needs: None,
             slice: None,
             memory_bytes: None,
             compute_percent: None,

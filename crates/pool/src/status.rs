@@ -52,6 +52,9 @@ pub struct NodeStatus {
     pub state: NodeState,
     pub software: bool,
     pub driver_version: i32,
+    /// `cuda`, `cublas` and `cudnn`, each as 10,000 × major + 100 × minor + patch, or 0 for none.
+    #[schema(value_type = Object)]
+    pub versions: gpupool_placement::Versions,
     pub seen_at: u64,
     pub devices: u32,
     /// Devices in the state `free`.

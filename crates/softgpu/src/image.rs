@@ -10,6 +10,8 @@ use gpupool_api::jit_options::JitOptions;
 use gpupool_api::*;
 use gpupool_ptx::{ImageError, ParseError, ParseErrorKind};
 
+use crate::model::MODELS;
+
 /// An error code, and the cause for the caller's error log.
 pub struct Rejection {
     pub code: CudaError,
@@ -22,9 +24,22 @@ impl From<ImageError> for Rejection {
         if matches!(error, ImageError::Malformed(_)) {
             return Self { code: CudaError::INVALID_IMAGE, cause };
         }
-        say_once(&format!("the software device runs PTX, and {cause}"));
+        say_once(&format!("the software device runs PTX, and {cause}{}", remedy(&error)));
         Self { code: CudaError::NO_BINARY_FOR_GPU, cause }
     }
+}
+
+/// For those who did not compile the image.
+fn remedy(error: &ImageError) -> String {
+    let ImageError::NoPtxForDevice { found, .. } = error else {
+        return ". PyTorch from PyPI holds no PTX; conda-forge's `pytorch=2.10.0=cuda129*` does, and runs with \
+                `--soft-model sm120`"
+            .into();
+    };
+    // A target with a letter after its number suits only that very device.
+    let targets = found.split(", ").filter_map(|target| target.rsplit('_').next()?.parse().ok());
+    let model = targets.min().and_then(|sm: u32| MODELS.iter().find(|model| model.sm() >= sm));
+    model.map_or(String::new(), |model| format!(", or use `--soft-model {}`", model.key))
 }
 
 impl From<CudaError> for Rejection {

@@ -27,6 +27,7 @@ const GRACE: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Orders {
     pub driver: PathBuf,
+    pub libraries: [Result<PathBuf, String>; 3],
     pub timeout: Duration,
     pub run_as: Option<(u32, u32)>,
     pub images: Option<PathBuf>,
@@ -79,6 +80,8 @@ impl Lifeline {
 pub struct Assignment {
     /// The CUDA driver to load.
     pub driver: PathBuf,
+    /// cuBLAS, cuBLASLt and cuDNN, or what to tell a program that asks for one.
+    pub libraries: [Result<PathBuf, String>; 3],
     /// How long the client waits on a silent worker.
     pub timeout: Duration,
     /// The user and group to become once the driver is loaded and initialised.
@@ -123,6 +126,7 @@ impl Assignment {
         let heart = has_pulse.then(|| node.socket.receive_fds(Deadline::NEVER)).transpose()?;
         let assignment = Self {
             driver: orders.driver,
+            libraries: orders.libraries,
             timeout: orders.timeout,
             run_as: orders.run_as,
             images: orders.images,

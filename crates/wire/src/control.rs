@@ -83,6 +83,8 @@ pub struct Terms {
     pub model: Option<String>,
     /// Take only GPUs with this much memory.
     pub least_memory_bytes: u64,
+    /// Refuse unless the node has this software, listed as for `--needs`.
+    pub needs: Option<String>,
     /// How long to queue if the devices are busy.
     pub wait: Duration,
     /// Refuse unless the devices are software.
@@ -99,6 +101,7 @@ impl Terms {
             portion: Portion::default(),
             model: None,
             least_memory_bytes: 0,
+            needs: None,
             wait: Duration::ZERO,
             software_only: false,
             timeout,
@@ -160,6 +163,8 @@ pub struct Description {
     pub name: String,
     pub devices: Vec<Device>,
     pub free: usize,
+    /// Of CUDA, cuBLAS and cuDNN, each as 10,000 × major + 100 × minor + patch, or 0 for none.
+    pub versions: [u32; 3],
     /// The first GPU's multiprocessors, once the node has had a context on it.
     pub sms: Option<u32>,
     /// The slices that the first GPU can be leased as: those that the node can make, and those that exist.

@@ -39,6 +39,7 @@ pub struct Context {
     pub rings: Rings,
     pub overhead: Overhead,
     pub visits: crate::words::Visits,
+    pub libraries: gpupool_math::native::Station,
 }
 
 impl Context {
@@ -70,6 +71,7 @@ impl Context {
             rings: Rings::default(),
             overhead,
             visits: Default::default(),
+            libraries: Default::default(),
         }))
     }
 
@@ -115,6 +117,9 @@ pub fn make_current(serial: u64, raw: CUcontext) -> CudaResult<()> {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.libraries.is_open() && self.enter().is_ok() {
+            crate::library::close(&mut self.libraries);
+        }
         if self.green.is_some() && self.enter().is_ok() {
             // These belong to the primary context, which other green ones may keep alive.
             self.rings.free();

@@ -122,6 +122,7 @@ impl Worker {
             Work::Word { operation, address, value, flags } => {
                 graph.waits |= MemOp { operation, address, value, flags }.is_wait()
             }
+            Work::Library(ref call) => graph.arguments.push(call.arguments.to_vec()),
             Work::Copy { .. } | Work::Call(_) => {}
             _ => return Err(CudaError::INVALID_VALUE),
         }

@@ -14,6 +14,7 @@ use crate::completion::Then;
 use crate::context::Context;
 use crate::graph::Turn;
 use crate::interprocess::EventWait;
+use crate::library::Errand;
 use crate::objects::Object;
 use crate::peer::Peer;
 use crate::queues::Lane;
@@ -29,6 +30,7 @@ pub struct Job<'a> {
 enum Step<'a> {
     Launch(Launch<'a>, Arc<Object>),
     Call(Packed),
+    Library(Errand),
     Copy {
         target: u64,
         source: u64,
@@ -79,6 +81,16 @@ enum Between {
     Peers { target: Arc<Context>, source: Arc<Context> },
 }
 
+impl Step<'_> {
+    /// Whether it has yet to start kernels.
+    fn is_launch(&self) -> bool {
+        match self {
+            Self::Library(errand) => !errand.has_begun(),
+            step => matches!(step, Self::Launch(..) | Self::Graph(_)),
+        }
+    }
+}
+
 impl Job<'_> {
     pub fn lane(&self) -> Lane {
         let follows_context = match &self.step {
@@ -97,6 +109,7 @@ impl Job<'_> {
                     launch.arguments.len() + size_of_val(&launch.attributes[..])
                 }
                 Step::Call(call) => call.text.len() + size_of_val(&call.words[..]),
+                Step::Library(errand) => errand.bytes,
                 Step::Upload { bytes, .. } => bytes.len(),
                 Step::Exchange(_) => size_of::<Outing>(),
                 _ => 0,
@@ -113,6 +126,7 @@ impl Job<'_> {
                 Step::Upload { target, bytes: bytes.into_owned().into() }
             }
             Step::Call(call) => Step::Call(call),
+            Step::Library(errand) => Step::Library(errand),
             Step::Copy { target, source, bytes, between } => {
                 Step::Copy { target, source, bytes, between }
             }
@@ -140,6 +154,7 @@ impl Worker {
                 Step::Launch(launch, function)
             }
             Work::Call(call) => Step::Call(call),
+            Work::Library(call) => Step::Library(Errand::admit(call)?),
             Work::Copy { target, source, bytes, path } => {
                 let between = match path {
                     Path::WithinDevice => Between::DeviceAndDevice,
@@ -189,9 +204,7 @@ impl Worker {
     /// Gives the driver as much of a job as it can take, and says whether the job is gone.
     pub fn issue(&'static self, job: &mut Job, gates: &mut Gates) -> bool {
         let Job { stream, step } = job;
-        let Some(_still) =
-            self.offload.pass(stream, matches!(step, Step::Launch(..) | Step::Graph(_)))
-        else {
+        let Some(_still) = self.offload.pass(stream, step.is_launch()) else {
             return false;
         };
         let entered = stream.context.check().and_then(|()| stream.enter());
@@ -217,6 +230,11 @@ impl Worker {
                 self.offload.launched(&launch.arguments);
             }
             Step::Call(call) => self.queue_call(call, stream)?,
+            Step::Library(errand) => {
+                if !self.run_errand(errand, stream)? {
+                    return Ok(false);
+                }
+            }
             Step::Graph(turn) => {
                 if !self.launch_graph(turn, stream)? {
                     return Ok(false);
@@ -283,6 +301,7 @@ impl Worker {
             Step::Copy { target, source, bytes, between } => {
                 copy(target, source, bytes, &between, &stream)
             }
+            Step::Library(errand) => errand.capture(&stream),
             Step::Word(word) => crate::words::send(&stream, word),
             _ => Err(CudaError::INVALID_VALUE),
         }

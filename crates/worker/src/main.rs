@@ -22,6 +22,7 @@ mod inbox;
 mod interprocess;
 mod job;
 mod lane;
+mod library;
 mod link;
 mod managed;
 mod memory;
@@ -94,7 +95,7 @@ fn serve() -> Result<std::convert::Infallible, LinkError> {
     let (mut assignment, joins) = Assignment::inherit()?;
     let heart = assignment.heart.take();
     quota::open(&assignment.limits)?;
-    let cache = assignment.images.clone();
+    let (cache, libraries) = (assignment.images.clone(), assignment.libraries.clone());
     let (path, timeout, run_as) =
         (assignment.driver.clone(), assignment.timeout, assignment.run_as);
     let peers = peer::Peers::new(assignment.peers.clone(), timeout);
@@ -111,6 +112,7 @@ fn serve() -> Result<std::convert::Infallible, LinkError> {
     if let Err(cause) = unsafe { DRIVER.get_or_init(|| loaded).cuInit(0) } {
         outbox.fatal(&format!("the node's driver, {}, did not start: {cause}", path.display()));
     }
+    library::prepare(libraries, run_as.is_some());
     if let Some((user, group)) = run_as
         && let Err(cause) = privileges::drop_to(user, group)
     {

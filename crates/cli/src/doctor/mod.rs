@@ -1,6 +1,7 @@
 //! `gpupool doctor`: checks each thing that a run depends on, and says how to fix what fails.
 
 pub mod kernel;
+mod libraries;
 mod pool;
 
 use std::fmt::Display;
@@ -9,6 +10,8 @@ use std::process::{Command, ExitCode, Stdio};
 
 use gpupool_node::probe::Failure as Fault;
 use gpupool_node::{Installation, Inventory, visible};
+use gpupool_placement::Versions;
+use gpupool_wire::control::Description;
 
 use crate::options::{Origin, OriginOptions};
 use crate::remote::Remote;
@@ -65,6 +68,7 @@ impl Checkup<'_> {
         let files = &self.installation;
         let clients =
             files.client().and(files.client_nvml()).and(files.nccl()).and(files.runtime());
+        let clients = clients.and(files.client_math());
         let all = files.worker().and(clients).and(files.software()).and(files.linker_stand_ins());
         let found =
             all.map(|_| format!("{} at {}", env!("CARGO_PKG_VERSION"), files.command().display()));
@@ -98,6 +102,11 @@ impl Checkup<'_> {
             if self.report("NVML", nvml, &remedy("libnvidia-ml.so.1", found.nvml.as_ref().err()))
                 && loads
             {
+                if let Ok(listing) = &found.nvml {
+                    let (path, driver) = (callers_library_path(), listing.driver_version);
+                    let math = gpupool_node::math::Math::nvidia(&self.installation, &path, driver);
+                    libraries::report(&[("this machine", math.versions)]);
+                }
                 let remedy = "check that this user can open /dev/nvidia*, that CUDA_VISIBLE_DEVICES \
                               shows a GPU, and that the driver supports CUDA 12.4 or later";
                 self.kernel("kernel on a GPU", &["--local", "--route=shm"], remedy);
@@ -128,6 +137,9 @@ impl Checkup<'_> {
         let remedy = "check that the node listens on an address that this machine can reach \
                       (its default is loopback), and that GPUPOOL_TOKEN holds its admin.token";
         self.report("node", shown, remedy);
+        if let Ok(Description { name, versions: [cuda, cublas, cudnn], .. }) = &description {
+            libraries::report(&[(name, Versions { cuda: *cuda, cublas: *cublas, cudnn: *cudnn })]);
+        }
         match description.map(|node| node.free) {
             Ok(0) => print("skip", "kernel on the node", "every device is leased"),
             Ok(_) => {

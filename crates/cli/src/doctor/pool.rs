@@ -63,6 +63,7 @@ impl Checkup<'_> {
         if !self.report("nodes", outcome, remedy) {
             return;
         }
+        super::libraries::report(&Vec::from_iter(nodes.iter().map(|it| (&*it.name, it.versions))));
         // A pool that has real GPUs leases only those.
         let software = status.nodes.iter().all(|node| node.software);
         if !nodes.iter().any(|node| node.software == software && node.free > 0) {

@@ -34,6 +34,9 @@ pub struct Options {
     /// Take only GPUs that have at least this much memory
     #[arg(long, value_name = "SIZE", value_parser = quantity::size)]
     min_memory: Option<u64>,
+    /// Take only nodes with this software, at these versions or later, such as cuda=12.9,cublas,cudnn=9.10
+    #[arg(long, value_name = "LIST", value_parser = needs)]
+    needs: Option<String>,
     /// If the devices are busy, queue for up to this long, such as 10min
     #[arg(long, value_name = "DURATION", value_parser = quantity::duration)]
     pub wait: Option<Duration>,
@@ -54,6 +57,7 @@ impl Options {
             portion: Portion { cut, offload_bytes: self.offload.unwrap_or(0) },
             model: self.model.clone(),
             least_memory_bytes: self.min_memory.unwrap_or(0),
+            needs: self.needs.clone(),
             wait: self.wait.unwrap_or_default(),
             software_only: self.soft,
             timeout,
@@ -65,6 +69,7 @@ impl Options {
             gpus: self.gpus,
             model: self.model.clone(),
             min_memory_bytes: self.min_memory,
+            needs: self.needs.clone(),
             slice: self.slice.clone(),
             memory_bytes: self.memory,
             compute_percent: self.compute,
@@ -92,6 +97,10 @@ fn name(text: &str) -> Result<String, String> {
     let fits = (1..=LONGEST_NAME).contains(&text.len()) && !text.contains(char::is_control);
     let why = || format!("it must be 1 to {LONGEST_NAME} printable characters");
     fits.then(|| text.to_owned()).ok_or_else(why)
+}
+
+fn needs(text: &str) -> Result<String, String> {
+    text.parse::<gpupool_placement::Versions>().and_then(|_| name(text))
 }
 
 fn profile(text: &str) -> Result<String, String> {

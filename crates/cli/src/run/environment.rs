@@ -78,6 +78,13 @@ impl Setting<'_> {
             // NVIDIA's runtime runs only on NVIDIA's driver. If a program loads it by its full path,
             // imports still bind to ours, which the loader met first.
             preload.extend(self.scratch.link_each(self.installation.runtime()?)?);
+            // NVIDIA's math libraries stay loaded behind this one, since they need each other's private functions.
+            let math = match access {
+                Access::Worker(_) => Some(self.installation.client_math()?),
+                Access::Direct(_) => self.installation.software_math().ok(),
+            };
+            preload
+                .extend(math.map(|it| self.scratch.link(&it, "libgpupool-math.so")).transpose()?);
         }
         // NVIDIA's NCCL runs only on NVIDIA's driver.
         let has_nccl = self.wants_nccl || driver.is_some();

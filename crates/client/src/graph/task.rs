@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpupool_api::memop::MemOp;
 use gpupool_api::*;
-use gpupool_wire::session::{Launch, Packed, Work};
+use gpupool_wire::session::{Launch, LibraryCall, Packed, Work};
 
 use super::GRAPHS;
 use crate::calls;
@@ -19,6 +19,8 @@ use crate::transfer::CapturedCopy;
 pub enum Task {
     /// With the handle that the program launched.
     Kernel(CUfunction, Launch<'static>),
+    /// A call of a math library, with its name.
+    Library(&'static str, LibraryCall<'static>),
     Copy(CapturedCopy),
     /// A forwarded call, and the memory that it fills.
     Fill {
@@ -58,6 +60,7 @@ impl Captured {
                 session.launchable(context, *function)?;
                 Some(vec![Work::Launch(launch.clone())])
             }
+            Task::Library(_, call) => Some(vec![Work::Library(call.clone())]),
             Task::Copy(copy) => copy.on_worker(session, context)?,
             Task::Fill { call, address, bytes } => {
                 let is_near = session.can_fill_here(context, *address, *bytes)?;
@@ -88,6 +91,7 @@ impl Captured {
                 &*session.launchable(&self.context, *function)?,
                 launch.clone(),
             ),
+            Task::Library(name, call) => session.start_library_call(lane, name, call.clone()),
             Task::Copy(copy) => copy.queue(session, lane),
             Task::Fill { call, address, bytes } => {
                 let send = |stream: &Arc<Stream>| session.enqueue(stream, Work::Call(call.clone()));
@@ -111,6 +115,8 @@ impl gpupool_graph::Work for Captured {
     fn kind(&self) -> CUgraphNodeType {
         match self.task {
             Task::Kernel(..) => CU_GRAPH_NODE_TYPE_KERNEL,
+            // It is any number of kernels, which the program cannot look into.
+            Task::Library(..) => CU_GRAPH_NODE_TYPE_GRAPH,
             Task::Copy(_) => CU_GRAPH_NODE_TYPE_MEMCPY,
             Task::Fill { .. } => CU_GRAPH_NODE_TYPE_MEMSET,
             Task::Words(_) => CU_GRAPH_NODE_TYPE_BATCH_MEM_OP,

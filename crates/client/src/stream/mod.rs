@@ -309,7 +309,8 @@ impl Session {
             sent = stream.sent.lock();
         }
         let (was_idle, work) = (stream.is_idle(&sent), make());
-        let starts_device = was_idle && matches!(work, Work::Launch(_) | Work::Graph(_));
+        let starts_device =
+            was_idle && matches!(work, Work::Launch(_) | Work::Graph(_) | Work::Library(_));
         self.send_work(stream, &mut sent, bytes, work)?;
         if starts_device {
             stream.context.part.hurry();

@@ -34,11 +34,15 @@ pub fn request(request: &LeaseRequest) -> Result<(), Problem> {
     let texts = [
         ("name", &request.name),
         ("model", &demand.model),
+        ("needs", &demand.needs),
         ("slice", &demand.slice),
         ("machine", &demand.machine),
     ];
     for (what, given) in texts {
         given.as_ref().map_or(Ok(()), |given| name(what, given))?;
+    }
+    if let Some(Err(why)) = demand.needs.as_deref().map(str::parse::<gpupool_placement::Versions>) {
+        return Err(Code::Malformed.because(format_args!("needs: {why}")));
     }
     ensure(demand.gpus > 0, "gpus must be at least 1")?;
     ensure(

@@ -52,6 +52,7 @@ impl Pool {
         };
         let mut wanted = placement::Demand::new(demand.gpus, portion);
         wanted.model = demand.model.clone();
+        wanted.needs = demand.needs.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default();
         wanted.min_memory = demand.min_memory_bytes.unwrap_or_default();
         wanted.software = Some(demand.soft || !self.has_real_gpus());
         wanted.host = Host { memory: demand.offload_bytes, ..Host::default() };

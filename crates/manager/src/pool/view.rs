@@ -100,6 +100,13 @@ impl Pool {
             state,
             software: node.is_software(),
             driver_version: node.record.inventory.driver_version,
+            versions: node
+                .record
+                .inventory
+                .gpus
+                .first()
+                .map(|gpu| gpu.device.versions)
+                .unwrap_or_default(),
             seen_at: node.heard / 1000,
             devices: count(states()),
             free: count(states().filter(|state| *state == DeviceState::Free)),

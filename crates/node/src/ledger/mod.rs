@@ -97,7 +97,11 @@ impl Ledger {
                 compute: compute_percent.map(|percent| u32::from(percent) * placement::WHOLE / 100),
             },
         };
+        let needs = terms.needs.as_deref().map(str::parse).transpose();
         let demand = Demand {
+            needs: needs
+                .map_err(|why| Shortage::Ever(format!("--needs: {why}")))?
+                .unwrap_or_default(),
             model: terms.model.clone(),
             min_memory: terms.least_memory_bytes,
             host: Host { memory: terms.portion.offload_bytes, cpu: 0 },

@@ -37,6 +37,7 @@ fn random_demand(rng: &mut Rng) -> Demand {
         min_memory: if rng.u8(..6) == 0 { 12 * GIB } else { 0 },
         software: (rng.u8(..6) == 0).then(|| rng.bool()),
         host: Host { memory: if rng.u8(..4) == 0 { rng.u64(..9) * GIB } else { 0 }, cpu: 0 },
+        needs: Default::default(),
         one_node: rng.u8(..6) == 0,
         ..base
     }

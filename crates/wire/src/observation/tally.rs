@@ -14,8 +14,8 @@ use super::sites::Sites;
 use crate::MAX_PARTS;
 use crate::session::Placement;
 
-/// More than the API table has rows.
-const CALLS: usize = 1024;
+/// More than the API table has rows, with those of the math libraries.
+pub const CALLS: usize = 1024;
 /// More than a lease has processes at once.
 const HOLDERS: usize = 128;
 

@@ -137,6 +137,28 @@ pub enum Work<'a> {
         event: Id,
         number: u64,
     },
+    Library(#[serde(borrow)] LibraryCall<'a>),
+}
+
+/// A call of cuBLAS, cuBLASLt or cuDNN with all of its descriptors, as `gpupool-math` encodes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LibraryCall<'a> {
+    #[serde(borrow, with = "serde_bytes")]
+    pub shape: Cow<'a, [u8]>,
+    /// Its addresses and factors, in whole words as a kernel's are.
+    #[serde(borrow, with = "serde_bytes")]
+    pub arguments: Cow<'a, [u8]>,
+}
+
+impl LibraryCall<'_> {
+    pub fn bytes(&self) -> usize {
+        self.shape.len() + self.arguments.len()
+    }
+
+    pub fn into_owned(self) -> LibraryCall<'static> {
+        let (shape, arguments) = (self.shape.into_owned(), self.arguments.into_owned());
+        LibraryCall { shape: shape.into(), arguments: arguments.into() }
+    }
 }
 
 /// What a mark is needed for, beyond its notice.

@@ -134,6 +134,9 @@ questions! {
     RecordShared { event: Id, mark: Id } -> u64;
     /// The number of a shared event's latest recording, and whether that is complete.
     LatestShared { event: Id, waits: bool } -> (u64, bool);
+
+    /// Puts a question to cuBLAS, cuBLASLt or cuDNN. `gpupool-math` encodes it and its answer.
+    AskLibrary { context: Option<Id>, question: ByteBuf } -> ByteBuf;
 }
 
 /// A module or a link's input. One that was only offered, and that the node lacks, is answered with `None`.

@@ -74,6 +74,7 @@ fn serve(door: Door, key: &LeaseKey, tamper: fn(&mut Reply)) -> Result<Link, Lin
         assignment.accept()
     });
     let orders = Orders {
+        libraries: [(); 3].map(|()| Err("there is none".into())),
         driver: "libcuda.so.1".into(),
         timeout: PATIENCE,
         run_as: Some((1, 2)),
