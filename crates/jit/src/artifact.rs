@@ -3,8 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::FaultKind;
 use crate::routines::Routine;
+use crate::{FaultKind, Manner};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Artifact {
@@ -153,6 +153,11 @@ pub enum Service {
         region: Region,
         size: u8,
         write: bool,
+    },
+    /// An access is about to be made, in a witnessed program. Operand: its address.
+    Witness {
+        size: u8,
+        manner: Manner,
     },
     /// Operand: an address to report.
     Fault(FaultKind),

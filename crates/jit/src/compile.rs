@@ -41,6 +41,7 @@ fn build(source: &Source, reach: &Reach) -> Result<Artifact, CompileError> {
         requests: vec![Request { service: Service::Refuel, line: 0 }].into(),
         routines: Vec::new().into(),
         host_has_fma: emit::host_has_fma()?,
+        is_witnessed: source.is_witnessed,
         operations: 0.into(),
     };
     let too_large = |what: String| CompileError::Unsupported {

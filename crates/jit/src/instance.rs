@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::runtime::{GridState, Placement, System, Target, Timeline, Usage};
-use crate::{AddressSpace, CompileError, Failure, KernelInfo, LaunchError, Program};
+use crate::{AddressSpace, CompileError, Failure, KernelInfo, LaunchError, Program, Witness};
 
 /// A program with its own copy of the variables, in one address space. Clones share it.
 #[derive(Clone)]
@@ -61,6 +61,7 @@ pub struct Launch<'a> {
     pub timeline: Option<&'a Timeline>,
     /// With none, `printf` writes nowhere and `malloc` gives null.
     pub system: Option<&'a Arc<System>>,
+    pub witness: Option<&'a Arc<dyn Witness>>,
 }
 
 impl<'a> Launch<'a> {
@@ -77,6 +78,7 @@ impl<'a> Launch<'a> {
             placement: None,
             timeline: None,
             system: None,
+            witness: None,
         }
     }
 }
@@ -101,6 +103,11 @@ impl Kernel {
     /// Whether it may call `malloc`, and so needs a heap. It is compiled to find out.
     pub fn allocates(&self) -> bool {
         self.instance.program().executable(self.index).is_ok_and(|code| code.allocates)
+    }
+
+    /// Whether its threads can tell what other grids are doing, and so may wait for one.
+    pub fn polls(&self) -> Result<bool, CompileError> {
+        Ok(self.instance.program().executable(self.index)?.artifact.observes_others)
     }
 
     /// Compiles the kernel if needed, queues a grid on the process's thread pool and returns.

@@ -25,6 +25,7 @@ mod routines;
 mod runtime;
 mod source;
 mod space;
+mod witness;
 
 pub use cache::DiskCache;
 pub use error::{CompileError, Failure, Fault, FaultKind, LaunchError, LoadError, MapError};
@@ -35,6 +36,7 @@ pub use runtime::{
 };
 pub use source::Footprint;
 pub use space::{Access, AddressSpace};
+pub use witness::{Manner, POISON, Touch, Witness, poison};
 
 /// How many threads run blocks: one for each core that this process may use.
 pub fn thread_count() -> usize {

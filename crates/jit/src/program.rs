@@ -80,6 +80,15 @@ impl Program {
     /// Parses and checks linked PTX. Nothing is compiled yet. In a text of over
     /// [`ptx::limits::EAGER_BYTES`], a kernel's body is parsed and checked only when it is used.
     pub fn load(ptx: &str, cache: Option<DiskCache>) -> Result<Self, LoadError> {
+        Self::load_as(ptx, cache, false)
+    }
+
+    /// As [`Self::load`], for much slower kernels that report to their launch's [`crate::Witness`].
+    pub fn load_witnessed(ptx: &str, cache: Option<DiskCache>) -> Result<Self, LoadError> {
+        Self::load_as(ptx, cache, true)
+    }
+
+    fn load_as(ptx: &str, cache: Option<DiskCache>, is_witnessed: bool) -> Result<Self, LoadError> {
         let lazy = LazyModule::parse(ptx)?;
         let module = lazy.module();
         if module.address_bits != 64 {
@@ -94,7 +103,7 @@ impl Program {
             constants.place(variable.size, variable.alignment);
         }
         let (version, target) = (module.version, module.target.sm);
-        let source = Source::new(lazy, &variable_ids)?;
+        let source = Source::new(lazy, &variable_ids, is_witnessed)?;
         let functions = (0..).map(FunctionId).zip(&source.module().functions);
         let describe = |(function, kernel)| {
             let footprint = match source.reach(function) {
@@ -110,7 +119,8 @@ impl Program {
             .collect::<Result<_, CompileError>>()
             .map_err(|error| LoadError::new(error.to_string()))?;
         let by_name = kernels.iter().map(|kernel| kernel.name.clone()).zip(0..).collect();
-        let cache = cache.map(|cache| (cache, blake3::hash(ptx.as_bytes())));
+        let hash = || blake3::keyed_hash(&[is_witnessed.into(); 32], ptx.as_bytes());
+        let cache = cache.map(|cache| (cache, hash()));
         Ok(Self(Arc::new(Loaded {
             source: RwLock::new(source),
             version,

@@ -35,15 +35,20 @@ pub(crate) struct Source {
     pub variable_indices: FxHashMap<VariableId, usize>,
     /// Whether every function's address that any kernel takes is known.
     knows_pointers: bool,
+    pub is_witnessed: bool,
 }
 
 impl Source {
     /// `variables` are those that the caller supplies memory for.
-    pub fn new(lazy: LazyModule, variables: &[VariableId]) -> Result<Self, LoadError> {
+    pub fn new(
+        lazy: LazyModule,
+        variables: &[VariableId],
+        is_witnessed: bool,
+    ) -> Result<Self, LoadError> {
         let calls = CallGraph::of(lazy.module());
         let knows_pointers = functions(lazy.module()).all(|id| lazy.is_read(id));
         let variable_indices = variables.iter().copied().zip(0..).collect();
-        let source = Self { lazy, calls, variable_indices, knows_pointers };
+        let source = Self { lazy, calls, variable_indices, knows_pointers, is_witnessed };
         variables.iter().try_for_each(|id| source.check_initializer(*id))?;
         Ok(source)
     }

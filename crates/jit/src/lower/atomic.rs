@@ -7,6 +7,7 @@ use gpupool_ptx::Type::{self, B16, B32, B64, S32, S64, U32, U64};
 
 use super::float::format_of;
 use super::{Result, Statement};
+use crate::Manner;
 use crate::artifact::Region;
 use crate::ir::{Op, Update};
 use crate::routines::{Format, Routine};
@@ -26,6 +27,9 @@ impl Statement<'_> {
         let at = usize::from(self.opcode() == "atom");
         self.hints(at + 2)?;
         let to = self.access(at, space, width * ty.bytes(), true)?;
+        let manner =
+            if update == Update::Integer(Rmw::Xchg) { Manner::Exchange } else { Manner::Update };
+        self.witness(to, width * ty.bytes(), manner);
         // Single-precision addition flushes subnormals in global memory only.
         let flush = match space {
             _ if ty != Type::F32 || to.place.region == Region::Shared => None,

@@ -9,6 +9,7 @@ use gpupool_ptx::Type::{self, F16, F32, F64, S32, U32};
 use super::matrix::{Product, element, shape};
 use super::operand::untyped;
 use super::{Result, Statement};
+use crate::Manner;
 use crate::artifact::Element;
 use crate::ir::{Coordinate, Input, Order, Term, small};
 
@@ -137,6 +138,7 @@ impl<'a> Statement<'a> {
             let mut access = start;
             access.base = start.base + (index * small::<i64>(bytes)).to(start.base.ty);
             self.check(access, small(bytes), stores);
+            self.witness(access, small(bytes), if stores { Manner::Store } else { Manner::Load });
             access
         };
         let register = if bytes == 8 { Type::B64 } else { Type::B32 };

@@ -9,6 +9,7 @@ use gpupool_ptx::{Base, Constant, Operand, Space, Symbol, Type, VariableId};
 use super::special::field;
 use super::wide::is_indivisible;
 use super::{Lowering, Result, Statement};
+use crate::Manner;
 use crate::artifact::{Region, Service, Wait};
 use crate::ir::{Coordinate, Input, Op, Order, Place, Term, small};
 use crate::layout::{Home, Locals, function_pointer};
@@ -208,6 +209,14 @@ impl<'a> Statement<'a> {
         self.b.effect(Op::Check { place, size, write, request }, &[access.base]);
     }
 
+    /// Announces a checked access, if the program is witnessed and it may be to global memory.
+    pub fn witness(&self, access: Access<'a>, size: u8, manner: Manner) {
+        let Place { region, offset } = access.place;
+        if self.function.unit.is_witnessed && matches!(region, Region::Global | Region::Generic) {
+            self.service(Service::Witness { size, manner }, &[access.base + i64::from(offset)]);
+        }
+    }
+
     pub fn access(
         &self,
         at: usize,
@@ -277,6 +286,8 @@ impl<'a> Statement<'a> {
             }
             _ => {
                 let from = self.access(1, space, size, false)?;
+                let manner = if order == Order::Weak { Manner::Load } else { Manner::OrderedLoad };
+                self.witness(from, size, manner);
                 match is_indivisible(from, order, width, size) {
                     true => self.load_whole(from, machine, size, order)?,
                     false => offsets
@@ -296,6 +307,8 @@ impl<'a> Statement<'a> {
             self.b.suspend(Wait::Join);
         }
         let to = self.access(0, space, size, true)?;
+        let manner = if order == Order::Weak { Manner::Store } else { Manner::OrderedStore };
+        self.witness(to, size, manner);
         let values = self.read_elements(1, width, ty)?;
         if is_indivisible(to, order, width, size) {
             self.store_whole(to, &values, order);
@@ -343,6 +356,7 @@ impl<'a> Statement<'a> {
             let to = self.address(0, Some(Space::Shared))?.plus(offset);
             self.check(from, size, false);
             self.check(to, size, true);
+            self.witness(from, size, Manner::Load);
             for at in (0..i32::from(size)).step_by(4) {
                 let value = self.function.load(ty, from.plus(at), Order::Weak);
                 self.function.store(to.plus(at), value, Order::Weak);

@@ -50,6 +50,7 @@ pub struct Unit<'a> {
     pub requests: RefCell<Vec<Request>>,
     pub routines: RefCell<Vec<Routine>>,
     pub host_has_fma: bool,
+    pub is_witnessed: bool,
     /// How many operations the functions before this one have.
     pub operations: Cell<usize>,
 }

@@ -10,6 +10,7 @@ use gpupool_ptx::{Operand, Space, Type};
 use super::memory::Access;
 use super::operand::untyped;
 use super::{Result, Statement};
+use crate::Manner;
 use crate::artifact::{Region, Service, SystemCall, Wide};
 use crate::ir::{Op, Order, Term};
 
@@ -95,6 +96,7 @@ impl<'a> Statement<'a> {
         self.hints(3 + usize::from(compares))?;
         let (to, mut words) =
             (self.access(1, space, 16, true)?, self.read_elements(2, 2, Type::B64)?);
+        self.witness(to, 16, if compares { Manner::Update } else { Manner::Exchange });
         if compares {
             words.extend(self.read_elements(3, 2, Type::B64)?);
         }

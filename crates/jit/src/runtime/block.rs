@@ -80,7 +80,11 @@ impl Block {
                 self.local.reserve(bytes(artifact.stack_bytes * u64::from(grid.threads)))
             })
             .and_then(|()| self.reserve_slots(artifact.functions[0].slots))
-            .map_err(|_| engine.fault(FaultKind::OutOfMemory, 0, 0, 0))
+            .map_err(|_| engine.fault(FaultKind::OutOfMemory, 0, 0, 0))?;
+        if grid.witness.is_some() {
+            self.shared.poison(bytes(grid.shared_bytes));
+        }
+        Ok(())
     }
 
     fn reserve_slots(&mut self, counts: [usize; 2]) -> std::io::Result<()> {

@@ -9,7 +9,7 @@ use super::context::{address_of, address_of_mut};
 use super::pool::{self, Overrun};
 use super::{Context, Coordinates, GridState, MAX_CARRIED, MAX_THREADS, Record, Window};
 use crate::artifact::{Region, Request, Service};
-use crate::{Fault, FaultKind, routines};
+use crate::{Fault, FaultKind, Touch, routines};
 
 /// How long a grid keeps a core while others wait, in nanoseconds.
 const TURN: u64 = 1_000_000;
@@ -183,6 +183,24 @@ impl<'a> Engine<'a> {
             Service::Refuel => return self.refuel(),
             Service::System(call) => {
                 self.context.reply = self.system_call(call, [a, b], threads.start, line)?;
+            }
+            Service::Witness { size, manner } => {
+                if let Some(witness) = &self.grid.witness
+                    && let Some((range, _)) = self.grid.target.space.find(a, false)
+                {
+                    let Coordinates { x, y, z, .. } = self.tables.coordinates[threads.start];
+                    let (block, thread) = (self.context.block_index, [x, y, z].map(u32::from));
+                    witness.see(&Touch {
+                        address: a,
+                        size,
+                        manner,
+                        range,
+                        site: index,
+                        line,
+                        block,
+                        thread,
+                    });
+                }
             }
             Service::Clock => self.context.reply = self.now(),
             Service::Fault(kind) => return Err(self.fault(kind, threads.start, a, line)),

@@ -17,7 +17,7 @@ use super::pace::{Meter, Pace, Usage};
 use super::timeline::GridClock;
 use super::{Executable, MAX_GRID, MAX_THREADS, System, pool};
 use crate::layout::MAX_SHARED_BYTES;
-use crate::{AddressSpace, Failure, Launch, LaunchError, Program, thread_count};
+use crate::{AddressSpace, Failure, Launch, LaunchError, Program, Witness, thread_count};
 
 /// How far a block's clock may run ahead of real time before the block stops running, in
 /// nanoseconds. Short sleeps so cost no timer, and a late timer costs no accuracy.
@@ -65,6 +65,7 @@ pub struct GridState {
     ready: u64,
     started: AtomicU64,
     pub meter: Meter,
+    pub witness: Option<Arc<dyn Witness>>,
     pace: Mutex<Option<Pace>>,
 
     next_block: AtomicU64,
@@ -148,6 +149,7 @@ impl GridState {
             ready: launch.timeline.map_or(0, |line| line.moment().nanos()),
             started: AtomicU64::new(0),
             meter: Meter::default(),
+            witness: launch.witness.cloned(),
             pace: Mutex::new(pace),
             next_block: AtomicU64::new(0),
             parked: Mutex::default(),

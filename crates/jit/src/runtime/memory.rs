@@ -29,6 +29,13 @@ impl Pages {
         self.len
     }
 
+    pub fn poison(&mut self, len: usize) {
+        if self.len > 0 {
+            // SAFETY: the mapping is ours, and no reference points into it.
+            unsafe { crate::poison(self.pointer().cast(), len.min(self.len)) };
+        }
+    }
+
     /// Grows to at least `len` bytes, keeping the contents but perhaps not the address.
     pub fn reserve(&mut self, len: usize) -> io::Result<()> {
         if len <= self.len {
