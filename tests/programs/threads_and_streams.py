@@ -81,7 +81,7 @@ def main():
     # Numba loads a kernel at its first launch on a device, and that step is not thread-safe.
     for gpu in cuda.gpus:
         with gpu:
-            mix[1, 1](cuda.device_array(1, np.int64), 0)
+            mix[1, 1](cuda.to_device(np.zeros(1, np.int64)), 0)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(round_trips, range(8)))
     host_memory()

@@ -57,7 +57,7 @@ pub struct OriginOptions {
     node: Option<String>,
     /// Use this machine's own devices, whatever GPUPOOL_URL or a login says
     #[arg(long)]
-    local: bool,
+    pub local: bool,
     /// How long the other end may be silent before it counts as lost [default: 10s]
     #[arg(long, value_name = "DURATION", env = "GPUPOOL_TIMEOUT", value_parser = timeout)]
     pub timeout: Option<Duration>,

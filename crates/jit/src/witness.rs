@@ -7,7 +7,9 @@ use std::ops::Range;
 pub const POISON: [u8; 2] = 0x7ffb_u16.to_le_bytes();
 
 /// What an instruction does with the memory that it names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub enum Manner {
     Load,
     Store,
@@ -29,7 +31,7 @@ pub struct Touch {
     pub manner: Manner,
     /// The mapped range around the address. It stays mapped while the witness looks.
     pub range: Range<u64>,
-    /// Numbers the instruction within its kernel, from 0 and with few gaps.
+    /// Numbers the instruction within its kernel.
     pub site: usize,
     /// The line of the PTX text.
     pub line: u32,

@@ -10,7 +10,7 @@ pub const MAX_DEVICES: usize = 64;
 pub const MAX_MEMORY: u64 = 1 << 40;
 const MIN_MEMORY: u64 = 16 << 20;
 const MIN_LINK: u64 = 1000;
-const KEYS: &str = "version, devices, model, memory, seed, mig, host_mappings, host_link, peer_link, dirty or one_queue";
+const KEYS: &str = "version, devices, model, memory, seed, mig, host_mappings, host_link, peer_link, dirty, one_queue or check";
 const MAX_FILE_BYTES: u64 = 1 << 16;
 const VARIABLE: &str = "GPUPOOL_SOFT_CONFIG";
 
@@ -33,6 +33,8 @@ pub struct Config {
     pub dirty: bool,
     /// Whether all the work of a context runs in the order of its submission.
     pub one_queue: bool,
+    /// The seed of the order, if programs are checked.
+    pub check: Option<u64>,
     seed: String,
 }
 
@@ -57,7 +59,7 @@ impl Config {
         let (mut versioned, mut devices, mut model, mut memory, mut seed) =
             (false, 1, &MODELS[0], None, "0");
         let (mut mig, mut host_mappings, mut host_link, mut dirty) = (false, true, None, false);
-        let (mut one_queue, mut peer_link) = (false, None);
+        let (mut one_queue, mut peer_link, mut check) = (false, None, None);
         for line in
             text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'))
         {
@@ -107,6 +109,7 @@ impl Config {
                 ("host_mappings", value) => host_mappings = switch(value)?,
                 ("dirty", value) => dirty = switch(value)?,
                 ("one_queue", value) => one_queue = switch(value)?,
+                ("check", seed) => check = Some(seed.parse().map_err(|_| wrong("a seed"))?),
                 ("host_link", value) => host_link = Some(rate(value)?),
                 ("peer_link", value) => peer_link = Some(rate(value)?),
                 _ => return Err(wrong(KEYS)),
@@ -134,6 +137,7 @@ impl Config {
             dirty,
             one_queue,
             peer_link,
+            check,
             seed,
         })
     }
@@ -229,6 +233,7 @@ mod tests {
             "host_link=1GB",
             "peer_link=999",
             "one_queue=1",
+            "check=on",
             "a=1",
             "a",
         ] {

@@ -92,6 +92,7 @@ impl Context {
     /// such context.
     pub fn destroy(driver: &Driver, handle: CUcontext) {
         let Ok(context) = driver.contexts.remove(handle.0) else { return };
+        driver.check.iter().for_each(|check| check.gate.settle(&context.unfinished(|_| true)));
         context.stop(CudaError::CONTEXT_IS_DESTROYED, None);
         context.drain();
         crate::graph::GRAPHS.forget_context(context.id as u64);
@@ -147,7 +148,9 @@ impl Context {
         let mut streams = self.streams.write();
         // Unfinished work always holds a reference to its stream.
         streams.retain(|stream| {
-            (stream.is_legacy && !stream.is_detached()) || Arc::strong_count(stream) > 1
+            (stream.is_legacy && !stream.is_detached())
+                || Arc::strong_count(stream) > 1
+                || stream.is_unfinished()
         });
         streams.push(stream);
     }
@@ -183,12 +186,17 @@ impl Context {
 
     /// Waits for all the work queued so far.
     pub fn drain(&self) {
-        self.unfinished(|_| true).iter().for_each(|point| point.wait(self.spins()));
+        Point::wait_all(&self.unfinished(|_| true), self.spins());
     }
 
     pub fn synchronize(&self) -> CudaResult<()> {
         self.drain();
         self.check()
+    }
+
+    /// A load waits for queued work. No program may count on that, so a checked one goes without.
+    pub fn prepare_load(&self) -> CudaResult<()> {
+        if self.driver.check.is_some() { self.check() } else { self.synchronize() }
     }
 
     pub fn owner(&self) -> Owner {
@@ -206,8 +214,8 @@ impl Context {
         let charge = self.driver.charge(location, len)?;
         let mut region = Region::allocate(len, alignment, kind, location)?;
         // A module's variables start as its PTX says.
-        if self.driver.config.dirty && !matches!(region.kind, Kind::Variable(_)) {
-            region.soil();
+        if !matches!(region.kind, Kind::Variable(_)) {
+            region.soil(self.driver);
         }
         (region.owner, region.charge) = (Some(self.owner()), Some(charge));
         self.driver.memory.write().insert(region)

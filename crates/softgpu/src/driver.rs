@@ -4,7 +4,7 @@
 //!
 //! Locks are taken in this order: a device's primary context, a library's modules, a module's
 //! functions, `moving`, the memory map, a pool, the accounts. A context's list of streams and a stream's
-//! queue are held only briefly, and alone.
+//! queue are held only briefly, and alone but for the checker's locks.
 
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -16,6 +16,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::accounts::{Accounts, Bank, Charge};
 use crate::activity::Activity;
+use crate::check::Checker;
 use crate::config::{Config, host_memory};
 use crate::context::Context;
 use crate::engine::{Engine, in_host_function};
@@ -26,6 +27,7 @@ use crate::mig::{self, Unit};
 use crate::model::{COPY_ENGINES, Model};
 use crate::module::{Function, Kernel, Library, Module};
 use crate::pacer::Pacer;
+use crate::pages::Pages;
 use crate::peer_links::PeerLinks;
 use crate::pool::{Pool, PoolChoice};
 use crate::stream::{Event, Stream};
@@ -38,6 +40,7 @@ pub struct Driver {
     /// Keeps this process's pinned memory within what the host has.
     pinned: (Arc<Accounts>, Bank),
     pub watch: Watch,
+    pub check: Option<&'static Checker>,
     pub cache: Option<DiskCache>,
     pub devices: Vec<Device>,
     pub memory: RwLock<MemoryMap>,
@@ -172,13 +175,14 @@ impl Driver {
         ACCOUNTS_DESCRIPTOR.store(accounts.descriptor().unwrap_or(-1), Ordering::Relaxed);
         Ok(Self {
             peer_links: PeerLinks::open(&config, activity),
+            check: config.check.map(|seed| Checker::start(&config, seed)).transpose()?,
+            memory: RwLock::new(MemoryMap::new(config.check.is_some())),
             config,
             accounts,
             pinned,
             watch,
             cache: DiskCache::from_env(),
             devices,
-            memory: RwLock::default(),
             moving: RwLock::default(),
             words: Words::new(activity.bell()),
             host_pools,
@@ -199,6 +203,20 @@ impl Driver {
 
     pub fn model(&self) -> &'static Model {
         self.config.model
+    }
+
+    /// Fills new memory, if it is not to read as zeros.
+    pub fn soil(&self, pages: &Pages) {
+        if self.check.is_some() {
+            pages.poison();
+        } else if self.config.dirty {
+            pages.soil();
+        }
+    }
+
+    /// Lets all queued work run, before a wait on another process that may need some of it.
+    pub fn release_work(&self) {
+        self.check.iter().for_each(|check| check.gate.flush(check.order.serial()));
     }
 
     pub fn device(&self, ordinal: CUdevice) -> CudaResult<&Device> {

@@ -168,7 +168,7 @@ impl Library for Host {
     }
 
     fn launch(Runner { plan, launches }: &mut Runner, stream: &Arc<Stream>) -> CudaResult<()> {
-        while launches.pop_front_if(|end| end.reached()).is_some() {}
+        while launches.pop_front_if(|end| end.is_past()).is_some() {}
         if launches.len() * plan.steps.len() > MAX_QUEUED_STEPS {
             launches.iter().take(1).for_each(|end| end.wait(false));
         }

@@ -76,7 +76,7 @@ impl Green {
         let awaited = self.awaited.lock().clone();
         awaited
             .into_iter()
-            .filter(|point| !point.reached())
+            .filter(|point| !point.is_past())
             .for_each(|point| stream.follow(Some(point)));
         stream
     }
@@ -88,7 +88,7 @@ impl Green {
     /// Makes all later work wait for a point.
     pub fn follow(&self, point: &Point) {
         let mut awaited = self.awaited.lock();
-        awaited.retain(|earlier| !earlier.reached());
+        awaited.retain(|earlier| !earlier.is_past());
         awaited.push(point.clone());
         drop(awaited);
         for stream in self.context.streams_of(self.handle) {

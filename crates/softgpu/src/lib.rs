@@ -11,6 +11,7 @@ mod attributes;
 mod bell;
 mod calendar;
 mod calls;
+mod check;
 mod config;
 mod context;
 mod current;

@@ -2,6 +2,7 @@
 
 mod access;
 mod exports;
+mod graves;
 
 use std::collections::BTreeMap;
 use std::ffi::c_uint;
@@ -14,7 +15,9 @@ use gpupool_jit::{Access, AddressSpace};
 use parking_lot::{Condvar, Mutex};
 
 pub use self::access::{Grants, Location, access_flags};
+use self::graves::Graves;
 use crate::accounts::Charge;
+use crate::driver::Driver;
 use crate::handles::mint;
 use crate::pages::Pages;
 use crate::pool::{Pool, PoolCharge};
@@ -96,6 +99,8 @@ pub struct Region {
     backing: Arc<Backing>,
     /// The program has freed it, and only work queued before that can still use it.
     retired: bool,
+    /// Kernels may not reach the padding after it.
+    is_exact: bool,
     /// The address spaces that it is mapped in.
     shown: Vec<(CUcontext, Access)>,
 }
@@ -115,6 +120,7 @@ pub struct Hold(Arc<Backing>);
 /// A region between its being freed and its removal.
 pub struct Retired {
     start: u64,
+    len: u64,
     id: usize,
     backing: Arc<Backing>,
     /// The contexts whose kernels may be using it.
@@ -139,6 +145,8 @@ pub struct MemoryMap {
     regions: BTreeMap<u64, Region>,
     pub reservations: BTreeMap<u64, Pages>,
     viewers: Vec<Viewer>,
+    /// Only where programs are checked.
+    graves: Option<Graves>,
 }
 
 impl Region {
@@ -181,13 +189,14 @@ impl Region {
             pool_charge,
             backing,
             retired: false,
+            is_exact: false,
             shown,
         }
     }
 
-    /// Fills new pages of its own with junk.
-    pub fn soil(&self) {
-        self.backing.pages.iter().for_each(Pages::soil);
+    /// Fills new pages of its own, if they are not to read as zeros.
+    pub fn soil(&self, driver: &Driver) {
+        self.backing.pages.iter().for_each(|pages| driver.soil(pages));
     }
 
     pub fn end(&self) -> u64 {
@@ -233,7 +242,11 @@ impl Region {
     }
 
     fn kernel_len(&self) -> u64 {
-        if self.backing.pages.is_some() { self.len.next_multiple_of(ALIGNMENT) } else { self.len }
+        if self.backing.pages.is_some() && !self.is_exact {
+            self.len.next_multiple_of(ALIGNMENT)
+        } else {
+            self.len
+        }
     }
 
     /// Makes each viewer's address space show it with the access that `due` gives.
@@ -265,7 +278,13 @@ impl Region {
     fn retire(&mut self) -> Retired {
         self.retired = true;
         let seen_by = self.shown.iter().map(|shown| shown.0).collect();
-        Retired { start: self.start, id: self.id, backing: self.backing.clone(), seen_by }
+        Retired {
+            start: self.start,
+            len: self.len,
+            id: self.id,
+            backing: self.backing.clone(),
+            seen_by,
+        }
     }
 }
 
@@ -280,6 +299,10 @@ impl Drop for Hold {
 }
 
 impl Retired {
+    pub fn range(&self) -> std::ops::Range<u64> {
+        self.start..self.start + self.len
+    }
+
     /// Waits until no queued copy can touch borrowed pages. A copy keeps a region's own pages alive
     /// by itself.
     pub fn wait_for_copies(&self) {
@@ -290,6 +313,10 @@ impl Retired {
 }
 
 impl MemoryMap {
+    pub fn new(is_checked: bool) -> Self {
+        Self { graves: is_checked.then(Graves::default), ..Self::default() }
+    }
+
     /// Adds a region that overlaps no other, and gives its address.
     pub fn insert(&mut self, mut region: Region) -> CudaResult<u64> {
         if self.overlapping(region.start, region.len).is_some() {
@@ -300,6 +327,7 @@ impl MemoryMap {
             );
             return Err(CudaError::OUT_OF_MEMORY);
         }
+        region.is_exact = self.graves.is_some();
         region.reconcile(&self.viewers, Region::access_due);
         Ok(self.regions.entry(region.start).or_insert(region).start)
     }
@@ -331,6 +359,7 @@ impl MemoryMap {
             .and_then(|(_, region)| region.backing.pages.as_ref());
         before.is_some_and(|pages| address < pages.start + pages.len)
             || self.reservation(address, 1).is_some()
+            || self.graves.as_ref().is_some_and(|graves| graves.name_at(address).is_some())
     }
 
     /// The addresses of the mappings that make up exactly this range.
@@ -417,6 +446,7 @@ impl MemoryMap {
             // one's copies.
             unsafe { Pages::hide(region.start, region.len) };
         }
+        self.graves.iter_mut().for_each(|graves| graves.bury(&region));
         Some(region)
     }
 

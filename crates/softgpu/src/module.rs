@@ -82,7 +82,8 @@ impl Code {
     pub fn load(driver: &Driver, image: &[u8]) -> Result<Arc<Self>, Rejection> {
         let sm = driver.model().sm();
         let text = image::ptx(image, sm)?;
-        let program = Program::load(&text, driver.cache.clone()).map_err(|error| {
+        let load = if driver.check.is_some() { Program::load_witnessed } else { Program::load };
+        let program = load(&text, driver.cache.clone()).map_err(|error| {
             let code = if error.version_too_new {
                 CudaError::UNSUPPORTED_PTX_VERSION
             } else {
@@ -357,7 +358,7 @@ impl Library {
         if let Some(module) = find(&self.modules.lock()) {
             return Ok(module);
         }
-        context.synchronize()?;
+        context.prepare_load()?;
         let mut modules = self.modules.lock();
         if let Some(module) = find(&modules) {
             return Ok(module);

@@ -87,6 +87,12 @@ impl Pages {
         unsafe { pointer(self.start).cast::<u8>().write_bytes(JUNK, size(self.len)) };
     }
 
+    /// The same, with what `check` looks for.
+    pub fn poison(&self) {
+        // SAFETY: the pages are ours.
+        unsafe { gpupool_jit::poison(pointer(self.start).cast(), size(self.len)) };
+    }
+
     /// A forked child cannot use the device, and copy-on-write would slow its parent's kernels.
     pub fn keep_from_children(&self) {
         self.advise(Advice::LinuxDontFork);

@@ -68,6 +68,7 @@ impl SharedEvent {
 
     /// Waits for the latest recording.
     pub fn wait(&self, context: &Context) -> CudaResult<()> {
+        context.driver.release_work();
         let (number, start) = (self.recordings().latest(), Instant::now());
         loop {
             let listener = context.driver.words.bell.listen(self.channel);

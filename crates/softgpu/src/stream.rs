@@ -11,9 +11,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use gpupool_api::*;
-use gpupool_jit::{Grid, Moment, Timeline};
+use gpupool_jit::{Grid, Moment, Timeline, Witness};
 use parking_lot::{Condvar, Mutex};
 
+use crate::check::{Account, Checker, Habits, Lane, Stamp};
 use crate::context::Context;
 use crate::green::Green;
 use crate::handles::mint;
@@ -44,6 +45,8 @@ pub struct Stream {
     completed: AtomicU64,
     queue: Mutex<Queue>,
     progress: Condvar,
+    /// Only where programs are checked.
+    lane: Option<Arc<Lane>>,
 }
 
 #[derive(Default)]
@@ -56,6 +59,11 @@ struct Queue {
     dependents: Vec<(u64, Arc<Stream>)>,
     /// The earliest operation that a sleeping thread waits for.
     wake_at: Option<u64>,
+    /// These three are for the checker: the last operation submitted, the last that its gate let
+    /// through, and the one that is running.
+    tail: Option<Arc<Stamp>>,
+    admitted: u64,
+    account: Option<Account>,
 }
 
 #[derive(Default, PartialEq, Eq)]
@@ -64,7 +72,7 @@ enum Phase {
     Idle,
     /// Some thread, grid or engine has the duty of moving this stream on.
     Running,
-    /// The first operation waits for another stream.
+    /// The first operation waits for another stream, or at the checker's gate.
     Parked,
 }
 
@@ -73,6 +81,9 @@ struct Operation {
     after: Vec<Point>,
     submitted: Moment,
     work: Work,
+    stamp: Option<Arc<Stamp>>,
+    /// Only if it must pass the checker's gate.
+    habits: Option<Habits>,
 }
 
 /// The moment when a stream has finished its first `count` operations.
@@ -80,6 +91,7 @@ struct Operation {
 pub struct Point {
     stream: Arc<Stream>,
     count: u64,
+    stamp: Option<Arc<Stamp>>,
 }
 
 pub struct Event {
@@ -105,9 +117,13 @@ impl Event {
         Ok(())
     }
 
+    pub fn point(&self) -> Option<Point> {
+        self.latest.lock().as_ref().map(|record| record.point.clone())
+    }
+
     /// Makes a stream's later work wait for the latest recording.
     pub fn precede(&self, stream: &Arc<Stream>) {
-        let point = self.latest.lock().as_ref().map(|record| record.point.clone());
+        let point = self.point();
         self.shared.iter().for_each(|shared| shared.hold(stream));
         stream.follow(point);
     }
@@ -125,7 +141,53 @@ impl Point {
         self.stream.completed.load(Ordering::Acquire) >= self.count
     }
 
+    /// Whether later work has no need to follow it. For the checker, the host must also know that.
+    pub fn is_past(&self) -> bool {
+        self.stream.past() >= self.count
+    }
+
+    pub fn stamp(&self) -> Option<&Stamp> {
+        self.stamp.as_deref()
+    }
+
+    fn checker(&self) -> Option<&'static Checker> {
+        self.stream.context.driver.check
+    }
+
+    /// Notes that the program has been told that it is reached.
+    pub fn learn(&self) {
+        self.checker().zip(self.stamp()).into_iter().for_each(|(check, it)| check.order.learn(it));
+    }
+
+    /// Answers the program's question whether they are all reached.
+    pub fn query(points: &[Self]) -> bool {
+        let Some(pending) = points.iter().find(|point| !point.reached()) else {
+            points.iter().for_each(Self::learn);
+            return true;
+        };
+        pending.checker().iter().for_each(|check| check.gate.step(points));
+        false
+    }
+
     pub fn wait(&self, spin: bool) {
+        Self::wait_all(std::slice::from_ref(self), spin);
+    }
+
+    pub fn wait_all(points: &[Self], spin: bool) {
+        points.first().and_then(Self::checker).iter().for_each(|check| check.gate.demand(points));
+        points.iter().for_each(|point| point.block(spin));
+        points.iter().for_each(Self::learn);
+    }
+
+    /// Starts the operation that ends here, which the checker's gate was holding.
+    pub fn admit(&self) {
+        self.stream.queue.lock().admitted = self.count;
+        if self.stream.unpark() {
+            self.stream.drive(None, Vec::new());
+        }
+    }
+
+    fn block(&self, spin: bool) {
         if self.reached() {
             return;
         }
@@ -173,30 +235,45 @@ impl Stream {
         flags: CUstream_flags,
         priority: c_int,
     ) -> Arc<Self> {
-        let stream = Arc::new(Self { green, ..Self::new(context, flags, priority) });
+        let stream = Arc::new(Self { green, ..Self::new(context, flags, priority, false) });
         context.add_stream(stream.clone());
         stream
     }
 
     pub fn legacy(context: &Arc<Context>, green: Option<Arc<Green>>) -> Arc<Self> {
-        Arc::new(Self { is_legacy: true, green, ..Self::new(context, CU_STREAM_DEFAULT, 0) })
+        Arc::new(Self { green, ..Self::new(context, CU_STREAM_DEFAULT, 0, true) })
     }
 
-    fn new(context: &Arc<Context>, flags: CUstream_flags, priority: c_int) -> Self {
+    fn new(
+        context: &Arc<Context>,
+        flags: CUstream_flags,
+        priority: c_int,
+        is_legacy: bool,
+    ) -> Self {
+        let id = mint();
+        let lane = context.driver.check.map(|check| {
+            let name = match flags & UNBOUNDED {
+                _ if is_legacy => "the default stream".into(),
+                0 => format!("stream {}", check.order.number_stream()),
+                _ => "a graph".into(),
+            };
+            Lane::new(id, format!("{name} of device {}", context.device.ordinal))
+        });
         let (context, submitted, completed) = (context.clone(), 0.into(), 0.into());
         let (queue, progress) = (Mutex::default(), Condvar::new());
         Self {
             context,
-            id: mint(),
+            id,
             flags,
             priority,
-            is_legacy: false,
+            is_legacy,
             green: None,
             timeline: Timeline::default(),
             submitted,
             completed,
             queue,
             progress,
+            lane,
         }
     }
 
@@ -227,11 +304,28 @@ impl Stream {
         self.flags & CU_STREAM_NON_BLOCKING == 0
     }
 
-    /// The end of this stream's own work, unless that is all done.
+    /// How many operations are [past](Point::is_past).
+    fn past(&self) -> u64 {
+        self.lane.as_ref().map_or_else(|| self.completed.load(Ordering::Acquire), |it| it.known())
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        self.submitted.load(Ordering::Acquire) > self.past()
+    }
+
+    /// The end of this stream's own work, unless that is all [past](Point::is_past).
     pub fn unfinished(self: &Arc<Self>) -> Option<Point> {
-        let count = self.submitted.load(Ordering::Acquire);
-        (self.completed.load(Ordering::Acquire) < count)
-            .then(|| Point { stream: self.clone(), count })
+        let stamp = self.lane.as_ref().and_then(|_| self.queue.lock().tail.clone());
+        let count = match &self.lane {
+            Some(_) => stamp.as_ref()?.count,
+            None => self.submitted.load(Ordering::Acquire),
+        };
+        (self.past() < count).then(|| Point { stream: self.clone(), count, stamp })
+    }
+
+    /// What watches the running kernel for the checker.
+    pub fn witness(&self) -> Option<Arc<dyn Witness>> {
+        self.lane.as_ref().and_then(|_| self.queue.lock().account.as_ref()?.witness())
     }
 
     /// What a query or a synchronisation covers. For the legacy stream, that is every blocking
@@ -268,7 +362,8 @@ impl Stream {
         {
             // Waiting for some slack spares a submitter that outruns the device one wake-up for
             // each operation.
-            Point { stream: self.clone(), count: submitted - DEPTH * 7 / 8 }.wait(false);
+            Point { stream: self.clone(), count: submitted - DEPTH * 7 / 8, stamp: None }
+                .wait(false);
         }
         let mut after = Vec::new();
         if self.is_legacy {
@@ -277,28 +372,45 @@ impl Stream {
             after.extend(self.context.unfinished_legacy(self.green_handle()));
         }
         after.extend(point);
+        let check = self.context.driver.check;
+        let habits = check.and_then(|_| Checker::habits(&work, &self.context));
 
         let tails = self.context.driver.config.one_queue.then(|| self.context.tails.lock());
         after.extend(tails.as_ref().and_then(|tails| tails.get(&self.green_handle()).cloned()));
         let mut queue = self.queue.lock();
-        queue.operations.push_back(Operation { after, submitted: Moment::now(), work });
         let count = self.submitted.fetch_add(1, Ordering::Release) + 1;
+        let stamp = check.zip(self.lane.as_ref()).map(|(check, lane)| {
+            let earlier = after.iter().flat_map(|point| &point.stamp).chain(&queue.tail);
+            check.order.submit(lane, count, earlier)
+        });
+        queue.tail.clone_from(&stamp);
+        let end = Point { stream: self.clone(), count, stamp: stamp.clone() };
+        queue.operations.push_back(Operation {
+            after,
+            submitted: Moment::now(),
+            work,
+            stamp,
+            habits,
+        });
         if let Some(mut tails) = tails {
-            tails.insert(self.green_handle(), Point { stream: self.clone(), count });
+            tails.insert(self.green_handle(), end.clone());
         }
         if queue.phase == Phase::Idle {
             queue.phase = Phase::Running;
             drop(queue);
             self.drive(caller_waits.then_some(count), Vec::new());
         }
-        Point { stream: self.clone(), count }
+        end
     }
 
     /// Reports the end of the operation that left with a grid or an engine, and moves on.
     pub fn finish(self: &Arc<Self>) {
-        let mut released = Vec::new();
-        self.complete(&mut released);
-        self.drive(None, released);
+        let move_on = || {
+            let mut released = Vec::new();
+            self.complete(&mut released);
+            self.drive(None, released);
+        };
+        self.context.driver.check.map_or_else(move_on, |check| check.gate.during(move_on));
     }
 
     /// Hurries the stream to its end, now that its context has a sticky error.
@@ -348,7 +460,25 @@ impl Stream {
                 .find(|point| !point.reached())
                 .filter(|_| self.context.check().is_ok());
             let Some(blocker) = blocker.cloned() else {
-                let Operation { after, submitted, work } = queue.operations.pop_front()?;
+                let check = self.context.driver.check;
+                if let (Some(check), Some(stamp), Some(habits)) =
+                    (check, &first.stamp, first.habits)
+                    && queue.admitted < stamp.count
+                    && self.context.check().is_ok()
+                {
+                    let point = Point {
+                        stream: self.clone(),
+                        count: stamp.count,
+                        stamp: Some(stamp.clone()),
+                    };
+                    check.gate.hold(point, stamp.clone(), habits);
+                    queue.phase = Phase::Parked;
+                    return None;
+                }
+                let Operation { after, submitted, work, stamp, .. } =
+                    queue.operations.pop_front()?;
+                queue.account =
+                    check.zip(stamp).map(|(check, stamp)| check.begin(stamp, &work, &self.context));
                 let others = after.iter().map(|point| point.stream.timeline.moment());
                 others.chain([submitted]).for_each(|moment| self.timeline.reach(moment));
                 return Some(work);
@@ -384,6 +514,10 @@ impl Stream {
     }
 
     fn complete(&self, released: &mut Vec<Arc<Self>>) {
+        if let Some(check) = self.context.driver.check {
+            let account = self.queue.lock().account.take();
+            account.into_iter().for_each(|account| check.end(account, &self.context));
+        }
         let mut queue = self.queue.lock();
         let completed = self.completed.fetch_add(1, Ordering::Release) + 1;
         queue.grid = None;

@@ -8,6 +8,7 @@ use gpupool_api::*;
 use gpupool_jit::{Access, Moment};
 
 use crate::bell::Channels;
+use crate::check::{Footprint, Use};
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::graph::{Task, capture};
@@ -155,6 +156,13 @@ pub fn fill(
     transfer.send(stream, mode == Mode::Synchronous && location == Location::Host)
 }
 
+/// A program may ignore a refusal, and `check` does not.
+fn look_into(refused: Side, map: &MemoryMap, context: &Context) {
+    if let Some(check) = context.driver.check {
+        check.report_refusal((refused.address, refused.span as u64), map);
+    }
+}
+
 fn channel_at(map: &MemoryMap, target: Side, context: &Context) -> Channels {
     map.find(target.address).map_or(0, |region| context.driver.words.channel_of(region))
 }
@@ -202,8 +210,10 @@ impl Transfer {
         let (device, mut holds) =
             ((mode != Mode::Peer).then_some(context.device.ordinal), Vec::new());
         let map = context.driver.memory.read();
-        let from = locate(&map, source, Access::Read, device, &mut holds)?;
-        let to = locate(&map, target, Access::ReadWrite, device, &mut holds)?;
+        let from = locate(&map, source, Access::Read, device, &mut holds)
+            .inspect_err(|_| look_into(source, &map, context))?;
+        let to = locate(&map, target, Access::ReadWrite, device, &mut holds)
+            .inspect_err(|_| look_into(target, &map, context))?;
         let channel = channel_at(&map, target, context);
         let link = link_between(&map, Some(source), target, context);
         drop(map);
@@ -238,8 +248,9 @@ impl Transfer {
         let mut holds = Vec::new();
         let range = (target.address, target.span as u64);
         let map = context.driver.memory.read();
-        let location =
-            map.hold(range, Access::ReadWrite, Some(context.device.ordinal), &mut holds)?;
+        let location = map
+            .hold(range, Access::ReadWrite, Some(context.device.ordinal), &mut holds)
+            .inspect_err(|_| look_into(target, &map, context))?;
         let mapped = map.find(target.address).is_some_and(|it| matches!(it.kind, Kind::Mapped(..)));
         let channel = channel_at(&map, target, context);
         let link = link_between(&map, None, target, context);
@@ -263,6 +274,29 @@ impl Transfer {
 
     pub fn bytes(&self) -> usize {
         self.width * self.rows
+    }
+
+    fn sides(&self) -> impl Iterator<Item = (Use, Side)> {
+        let source = if let Source::Memory(side) = self.source { Some(side) } else { None };
+        source.map(|side| (Use::Read, side)).into_iter().chain([(Use::Write, self.target)])
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = u64> {
+        self.sides().map(|(_, side)| side.address)
+    }
+
+    /// Adds its rows to a footprint, and says what it is.
+    pub fn trace(&self, footprint: &mut Footprint) -> &'static str {
+        for (how, side) in self.sides() {
+            let starts = (0..self.rows).map(|row| side.address + (row * side.pitch) as u64);
+            starts.for_each(|start| footprint.add(how, start..start + self.width as u64));
+        }
+        match (&self.source, self.direction) {
+            (Source::Pattern(_) | Source::Zeros, _) => "a fill",
+            (_, Direction::ToDevice) => "a copy to the device",
+            (_, Direction::ToHost) => "a copy to the host",
+            (_, Direction::Within) => "a copy",
+        }
     }
 
     pub fn engine(&self, context: &Context) -> &'static Engine {

@@ -67,7 +67,7 @@ impl Watch {
                 if let Err(error) = context.device.check() {
                     context.stop(error, Some("the device is lost"));
                 }
-                working |= !context.unfinished(|_| true).is_empty();
+                working |= context.unfinished(|_| true).iter().any(|point| !point.reached());
             }
             if !working {
                 self.state.fetch_sub(1, SeqCst);

@@ -9,6 +9,7 @@ use gpupool_api::{CudaError, CudaResult};
 use gpupool_jit::{Failure, FaultKind, Grid, Kernel, Launch, Moment, Placement};
 
 use crate::engine::{Engine, as_host_function};
+use crate::memory::Retired;
 use crate::pages::pointer;
 use crate::stream::Stream;
 use crate::transfer::Transfer;
@@ -27,6 +28,8 @@ pub enum Work {
     Host(Box<dyn FnOnce(CudaResult<()>) + Send>),
     /// Brief bookkeeping, which is done even after a fault.
     Chore(Box<dyn FnOnce() + Send>),
+    /// A free in stream order, which is also done after a fault.
+    Free(Retired),
 }
 
 #[derive(Clone)]
@@ -64,6 +67,11 @@ impl Work {
                 stream.timeline.reach(Moment::now());
             }
             Self::Chore(chore) => chore(),
+            Self::Free(retired) => {
+                let removed = context.driver.memory.write().remove(&retired);
+                drop(removed);
+            }
+            Self::Host(_) if context.driver.check.is_some_and(|check| check.is_exiting()) => {}
             Self::Host(function) => {
                 let call = |status| as_host_function(|| function(status));
                 return hand_over(&context.host_functions, stream, call);
@@ -123,6 +131,7 @@ impl KernelLaunch {
             resident: self.resident,
             priority: stream.priority,
         };
+        let witness = stream.witness();
         let launch = Launch {
             dynamic_shared_bytes: self.shape.dynamic_shared_bytes,
             cooperative: self.cooperative,
@@ -130,6 +139,7 @@ impl KernelLaunch {
             placement: Some(placement),
             timeline: Some(&stream.timeline),
             system: Some(&context.system),
+            witness: witness.as_ref(),
             ..Launch::new(self.shape.grid, self.shape.block, &self.parameters)
         };
         context.driver.watch.rouse(context.driver);
@@ -137,6 +147,9 @@ impl KernelLaunch {
         let (own, pace) = (stream.clone(), move |usage| running.end(usage, links));
         let done = move |outcome| {
             if let Err(Failure::Fault(fault)) = outcome {
+                if let Some(check) = own.context.driver.check {
+                    check.report_fault(&fault, &own.context.driver.memory.read());
+                }
                 own.context.stop(fault_code(fault.kind), Some(&fault.to_string()));
             }
             own.context.driver.words.ring_after_kernel();

@@ -1,5 +1,6 @@
 //! `gpupool run`: takes a lease, runs a program under it, and gives the lease back.
 
+mod check;
 mod demand;
 pub mod environment;
 mod eviction;
@@ -62,6 +63,8 @@ pub struct Options {
     #[command(flatten)]
     software: SoftOptions,
     #[command(flatten)]
+    check: check::Options,
+    #[command(flatten)]
     observe: observe::Options,
     /// The program and its arguments
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
@@ -79,6 +82,9 @@ pub fn run(mut options: Options) -> Result<ExitCode, Failure> {
     let installation = Installation::locate()?;
     let scratch = Scratch::new(&installation)?;
     let needs_worker = options.demand.needs_worker().or(options.observe.given());
+    options.route = options.check.route(options.route, needs_worker)?;
+    options.demand.soft |= options.check.is_given();
+    options.from.local |= options.check.is_given();
     if let (Some(flag), Choice::Direct) = (needs_worker, options.route) {
         return Err(format!(
             "{flag} needs a worker, and the direct route has none; use --route shm or tcp"
@@ -86,7 +92,7 @@ pub fn run(mut options: Options) -> Result<ExitCode, Failure> {
         .into());
     }
     let observer = Observer::start(&options.observe, &scratch)?;
-    let (mut source, granted) = Source::lease(options, &installation, &scratch)?;
+    let (mut source, granted) = Source::lease(&options, &installation, &scratch)?;
 
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
@@ -95,6 +101,7 @@ pub fn run(mut options: Options) -> Result<ExitCode, Failure> {
     let is_local =
         Vec::from_iter(granted.parts.iter().map(|it| may_be_local && it.is_local(timeout)));
     let direct = granted.direct.as_ref().filter(|_| needs_worker.is_none());
+    let check = options.check.start(direct.and_then(|driver| driver.soft_config.as_deref()))?;
     let plan = route::choose(options.route, direct, granted.software, &is_local)?;
     let access = match &plan {
         Plan::Direct(driver) => Access::Direct(driver),
@@ -144,8 +151,13 @@ pub fn run(mut options: Options) -> Result<ExitCode, Failure> {
     };
     let status = program.wait(&mut source, mark.as_deref())?;
     let usage = readings.finish();
+    let has_findings = check.map_or(Ok(false), check::Check::finish)?;
     drop(source);
     observer.finish(plan.name(), &granted.devices(), &usage)?;
     drop(scratch);
-    Ok(program::pass_on(status))
+    Ok(if has_findings && status.success() {
+        check::FOUND.into()
+    } else {
+        program::pass_on(status)
+    })
 }

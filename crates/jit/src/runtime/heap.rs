@@ -9,7 +9,10 @@ use rustc_hash::FxHashMap;
 const GRANULE: u64 = 64;
 
 /// A range of addresses that the caller has mapped for kernels.
-pub struct Heap(Mutex<Books>);
+pub struct Heap {
+    pub start: u64,
+    books: Mutex<Books>,
+}
 
 #[derive(Default)]
 struct Books {
@@ -40,13 +43,13 @@ impl Heap {
     pub fn new(start: u64, len: u64) -> Self {
         let mut books = Books::default();
         books.add_gap(start, len);
-        Self(Mutex::new(books))
+        Self { start, books: Mutex::new(books) }
     }
 
     /// Takes the start of the smallest gap that is large enough.
     pub(super) fn allocate(&self, bytes: u64) -> Option<u64> {
         let len = bytes.max(1).checked_next_multiple_of(GRANULE)?;
-        let mut books = self.0.lock();
+        let mut books = self.books.lock();
         let &(room, start) = books.gaps_by_length.range((len, 0)..).next()?;
         books.remove_gap(start);
         books.add_gap(start + len, room - len);
@@ -56,7 +59,7 @@ impl Heap {
 
     /// Says whether an allocation started there.
     pub(super) fn free(&self, mut start: u64) -> bool {
-        let mut books = self.0.lock();
+        let mut books = self.books.lock();
         let Some(len) = books.taken.remove(&start) else { return false };
         let end = start + len + books.remove_gap(start + len);
         if let Some((&before, &room)) = books.gaps.range(..start).next_back()

@@ -218,7 +218,7 @@ pub fn cuCtxSynchronize() -> CudaResult<()> {
 pub fn cuCtxSynchronize_v2(handle: CUcontext) -> CudaResult<()> {
     let context = named_or_current(handle)?;
     let Some(green) = green_or_current(handle) else { return context.synchronize() };
-    green.unfinished().iter().for_each(|point| point.wait(context.spins()));
+    crate::stream::Point::wait_all(&green.unfinished(), context.spins());
     context.check()
 }
 

@@ -11,7 +11,7 @@ use crate::current;
 use crate::driver::driver;
 use crate::graph::{GRAPHS, Task};
 use crate::shared_event::SharedEvent;
-use crate::stream::{Event, Stream};
+use crate::stream::{Event, Point, Stream};
 
 fn event(handle: CUevent) -> CudaResult<Arc<Event>> {
     driver()?.events.get(handle.0)
@@ -60,8 +60,11 @@ pub(super) fn record(handle: CUevent, stream: &Arc<Stream>, flags: c_uint) -> Cu
 pub fn cuEventQuery(handle: CUevent) -> CudaResult<()> {
     let event = event(handle)?;
     let done = match &event.shared {
-        Some(shared) => shared.poll(shared.recordings().latest())?,
-        None => event.latest.lock().as_ref().is_none_or(|record| record.point.reached()),
+        Some(shared) => {
+            event.context.driver.release_work();
+            shared.poll(shared.recordings().latest())?
+        }
+        None => Point::query(event.point().as_slice()),
     };
     event.context.check()?;
     if done { Ok(()) } else { Err(CudaError::NOT_READY) }
@@ -69,7 +72,7 @@ pub fn cuEventQuery(handle: CUevent) -> CudaResult<()> {
 
 pub fn cuEventSynchronize(handle: CUevent) -> CudaResult<()> {
     let event = event(handle)?;
-    let point = event.latest.lock().as_ref().map(|record| record.point.clone());
+    let point = event.point();
     event.shared.iter().try_for_each(|shared| shared.wait(&event.context))?;
     if let Some(point) = point {
         point.wait(event.flags & CU_EVENT_BLOCKING_SYNC == 0);
@@ -81,7 +84,9 @@ pub fn cuEventSynchronize(handle: CUevent) -> CudaResult<()> {
 fn time(event: &Event) -> CudaResult<Option<Instant>> {
     event.context.check()?;
     let time = event.latest.lock().as_ref().and_then(|record| record.time.clone());
-    Ok(time.ok_or(CudaError::INVALID_HANDLE)?.get().copied())
+    let time = time.ok_or(CudaError::INVALID_HANDLE)?.get().copied();
+    event.point().iter().filter(|_| time.is_some()).for_each(Point::learn);
+    Ok(time)
 }
 
 pub unsafe fn cuEventElapsedTime_v2(

@@ -21,7 +21,7 @@ unsafe fn load(module: *mut CUmodule, image: &[u8], options: RawOptions) -> Cuda
     // SAFETY: the caller's pointers.
     unsafe {
         let code = logged_once(options, || Code::load(context.driver, image))?;
-        context.synchronize()?;
+        context.prepare_load()?;
         ffi::put(module, Module::create(&context, code, false)?.handle)
     }
 }

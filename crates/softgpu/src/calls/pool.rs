@@ -258,9 +258,7 @@ pub unsafe fn cuMemAllocFromPoolAsync(
     let charge = driver.charge(pool.location, bytes as u64)?;
     let pool_charge = pool.charge(bytes as u64, charge.bytes())?;
     let mut region = Region::allocate(bytes as u64, 1, Kind::Pooled(pool.clone()), pool.location)?;
-    if driver.config.dirty {
-        region.soil();
-    }
+    region.soil(driver);
     (region.charge, region.pool_charge) = (Some(charge), Some(pool_charge));
     // SAFETY: the caller's pointer.
     unsafe { ffi::put(address, driver.memory.write().insert(region)?) }
@@ -278,9 +276,6 @@ pub fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream) -> CudaResult<()> 
     // committed only when touched, so ending the charge now has the same effect.
     map.change(address, |region| (region.charge, region.pool_charge) = (None, None));
     drop(map);
-    stream.submit(Work::Chore(Box::new(move || {
-        let removed = memory.write().remove(&retired);
-        drop(removed);
-    })));
+    stream.submit(Work::Free(retired));
     Ok(())
 }

@@ -8,7 +8,7 @@ use super::valid;
 use crate::current;
 use crate::driver::driver;
 use crate::graph::{GRAPHS, Task};
-use crate::stream::Stream;
+use crate::stream::{Point, Stream};
 
 /// Priorities run from 0 to this, and lower numbers are more urgent.
 pub(super) const GREATEST_PRIORITY: c_int = -5;
@@ -97,13 +97,13 @@ pub fn cuStreamWaitEvent(stream: CUstream, handle: CUevent, flags: c_uint) -> Cu
 pub fn cuStreamQuery(stream: CUstream) -> CudaResult<()> {
     let stream = current::stream(stream)?;
     // A fault is set before its kernel completes, so looking in this order never misses one.
-    let idle = stream.outstanding().is_empty();
+    let idle = Point::query(&stream.outstanding());
     stream.context.check()?;
     if idle { Ok(()) } else { Err(CudaError::NOT_READY) }
 }
 
 pub fn cuStreamSynchronize(stream: CUstream) -> CudaResult<()> {
     let stream = current::stream(stream)?;
-    stream.outstanding().iter().for_each(|point| point.wait(stream.context.spins()));
+    Point::wait_all(&stream.outstanding(), stream.context.spins());
     stream.context.check()
 }

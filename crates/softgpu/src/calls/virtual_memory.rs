@@ -130,9 +130,7 @@ pub unsafe fn cuMemCreate(
     let (named, handle_types) = (properties.location, properties.requestedHandleTypes);
     valid(!out.is_null() && flags == 0 && len > 0 && len.is_multiple_of(GRANULE))?;
     let (charge, pages) = (driver.charge(location, len)?, Pages::shareable(len)?);
-    if driver.config.dirty {
-        pages.soil();
-    }
+    driver.soil(&pages);
     driver.physical.insert(
         handle,
         Arc::new(Physical {
