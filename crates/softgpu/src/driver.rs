@@ -81,6 +81,8 @@ pub struct Device {
     pub primary_handle: CUcontext,
     pub primary: Mutex<Primary>,
     pub engines: [Engine; COPY_ENGINES],
+    /// Runs the math library's work.
+    pub routines: Engine,
     pub pools: PoolChoice,
 }
 
@@ -161,6 +163,7 @@ impl Driver {
             primary_handle: CUcontext(mint()),
             primary: Mutex::default(),
             engines: std::array::from_fn(|_| Engine::new("soft-copy")),
+            routines: Engine::new("soft-math"),
             pools: PoolChoice::new(
                 &pools,
                 CUmemLocation::device(ordinal),
@@ -271,8 +274,14 @@ impl Driver {
     pub fn free(&self, retired: Vec<crate::memory::Retired>) {
         for region in retired {
             self.drain(&region.seen_by);
-            region.wait_for_copies();
-            let removed = self.memory.write().remove(&region);
+            // A routine may take hold of it until it is removed.
+            let removed = loop {
+                region.wait_for_copies();
+                let mut map = self.memory.write();
+                if !region.is_lent() {
+                    break map.remove(&region);
+                }
+            };
             drop(removed);
         }
     }

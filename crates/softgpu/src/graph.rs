@@ -11,6 +11,7 @@ use gpupool_graph::{Calls, Graphs, Identity, Library, Outwait, Plan};
 use crate::context::Context;
 use crate::driver::driver;
 use crate::green::Green;
+use crate::routine::Routine;
 use crate::stream::{Point, Stream, UNBOUNDED};
 use crate::transfer::{Fill, Mode, Place, Transfer};
 use crate::words::Word;
@@ -31,6 +32,7 @@ pub enum Task {
     /// With the kinds of memory that it is from and to.
     Copy(Copy2d, Mode, (Place, Place)),
     Fill(Fill),
+    Routine(Arc<Routine>),
     Words(Vec<MemOp>),
     /// The program's function, and its data.
     Host(unsafe extern "C" fn(*mut std::ffi::c_void), u64),
@@ -80,6 +82,7 @@ impl Captured {
                 _ => return Err(CudaError::INVALID_VALUE),
             },
             Task::Fill(fill) => Work::Transfer(Transfer::of_fill(context, *fill)?.0),
+            Task::Routine(routine) => Work::Routine(routine.clone()),
             Task::Words(operations) => {
                 let word = |&operation| Word::in_memory(context, operation).map(Work::Word);
                 return operations.iter().filter(|it| it.bytes() > 0).map(word).collect();
@@ -95,7 +98,7 @@ impl Captured {
 impl gpupool_graph::Work for Captured {
     fn kind(&self) -> CUgraphNodeType {
         match self.task {
-            Task::Kernel(..) => CU_GRAPH_NODE_TYPE_KERNEL,
+            Task::Kernel(..) | Task::Routine(_) => CU_GRAPH_NODE_TYPE_KERNEL,
             Task::Copy(..) => CU_GRAPH_NODE_TYPE_MEMCPY,
             Task::Fill(_) => CU_GRAPH_NODE_TYPE_MEMSET,
             Task::Words(_) => CU_GRAPH_NODE_TYPE_BATCH_MEM_OP,

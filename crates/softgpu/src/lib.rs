@@ -31,6 +31,7 @@ mod pacer;
 mod pages;
 mod peer_links;
 mod pool;
+mod routine;
 mod share;
 mod shared_event;
 mod stream;

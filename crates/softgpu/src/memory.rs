@@ -303,6 +303,11 @@ impl Retired {
         self.start..self.start + self.len
     }
 
+    /// Whether something holds pages that will go when it is removed.
+    pub fn is_lent(&self) -> bool {
+        self.backing.pages.is_none() && *self.backing.copies.lock() > 0
+    }
+
     /// Waits until no queued copy can touch borrowed pages. A copy keeps a region's own pages alive
     /// by itself.
     pub fn wait_for_copies(&self) {

@@ -14,7 +14,7 @@ use gpupool_api::*;
 use gpupool_jit::{Grid, Moment, Timeline, Witness};
 use parking_lot::{Condvar, Mutex};
 
-use crate::check::{Account, Checker, Habits, Lane, Stamp};
+use crate::check::{Account, Checker, Footprint, Habits, Lane, Stamp};
 use crate::context::Context;
 use crate::green::Green;
 use crate::handles::mint;
@@ -321,6 +321,13 @@ impl Stream {
             None => self.submitted.load(Ordering::Acquire),
         };
         (self.past() < count).then(|| Point { stream: self.clone(), count, stamp })
+    }
+
+    /// Tells the checker what the running routine has touched.
+    pub fn trace(&self, footprint: Footprint) {
+        if let Some(account) = &mut self.queue.lock().account {
+            account.trace(footprint);
+        }
     }
 
     /// What watches the running kernel for the checker.

@@ -11,6 +11,7 @@ use gpupool_jit::{Failure, FaultKind, Grid, Kernel, Launch, Moment, Placement};
 use crate::engine::{Engine, as_host_function};
 use crate::memory::Retired;
 use crate::pages::pointer;
+use crate::routine::Routine;
 use crate::stream::Stream;
 use crate::transfer::Transfer;
 use crate::words::Word;
@@ -22,6 +23,7 @@ pub enum Work {
     /// Only a place in the order, and perhaps the time when it was reached.
     Mark(Option<Arc<OnceLock<Instant>>>),
     Kernel(KernelLaunch),
+    Routine(Arc<Routine>),
     Transfer(Transfer),
     Word(Word),
     /// The program's code, which is told whether the context is still healthy.
@@ -92,6 +94,11 @@ impl Work {
                 return hand_over(engine, stream, move |status| {
                     _ = status.map(|()| transfer.run(&own))
                 });
+            }
+            Self::Routine(routine) => {
+                let own = stream.clone();
+                let run = move |status: CudaResult<()>| _ = status.map(|()| routine.run(&own));
+                return hand_over(&context.device.routines, stream, run);
             }
             Self::Word(word) => return word.start(stream),
             Self::Kernel(launch) => return launch.start(stream),

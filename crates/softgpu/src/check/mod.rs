@@ -63,6 +63,10 @@ pub struct Account {
 }
 
 impl Account {
+    pub fn trace(&mut self, footprint: Footprint) {
+        self.deed.footprint = footprint;
+    }
+
     pub fn witness(&self) -> Option<Arc<dyn Witness>> {
         self.tracer.clone().map(|tracer| tracer as _)
     }
@@ -171,6 +175,7 @@ impl Checker {
             Work::Word(Word::Memory { operation, .. }) if !operation.is_wait() => {
                 Habits { is_seen: is_public(operation.address), polls: false }
             }
+            Work::Routine(_) => Habits { is_seen: false, polls: false },
             Work::Host(_) => Habits { is_seen: true, polls: true },
             Work::Word(_) | Work::Mark(_) | Work::Chore(_) | Work::Free(_) => return None,
         })
@@ -188,6 +193,7 @@ impl Checker {
                 deed.is_copy = true;
                 transfer.trace(&mut deed.footprint).into()
             }
+            Work::Routine(routine) => routine.name().into(),
             Work::Free(retired) => {
                 deed.footprint.add(Use::Write, retired.range());
                 "a free".into()
