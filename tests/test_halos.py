@@ -84,5 +84,6 @@ def test_exchanges_match_numpy(root, run_soft, route, cases, processes):
     assert f"OK: {cases} cases" in result.stdout
 
 
-def test_mistakes_are_refused(root, run_soft):
-    assert "OK" in run_soft(sys.executable, root / "tests/halos/mistakes.py", gpus=2).stdout
+@pytest.mark.parametrize("flags", [(), pytest.param(("--numba",), marks=pytest.mark.exhaustive)])
+def test_mistakes_are_refused(root, run_soft, flags):
+    assert "OK" in run_soft(sys.executable, root / "tests/halos/mistakes.py", *flags, gpus=2).stdout

@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 RUNGS = ["naive", "views", "ordered", "overlapped", "graph"]
@@ -82,10 +83,23 @@ def test_all_forms_and_twins_agree(root, run_soft, route, gpus, command):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("example", ["jacobi", "hydro"])
+def test_the_twins_launch_the_same_kernels_in_the_same_order(root, run_soft, tmp_path, example):
+    command = (sys.executable, root / "examples/race_twins.py", "--check", "--kernels=real", f"--example={example}")
+    run_soft(*command, gpus=2, flags=("--record", tmp_path / "trace.json"), timeout=300)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    process = {event["args"]["correlation"]: event["pid"] for event in events if event.get("cat") == "cuda_driver"}
+    launches = collections.defaultdict(str)
+    for event in sorted((e for e in events if e.get("cat") == "kernel"), key=lambda e: e["args"]["correlation"]):
+        args = event["args"]
+        launches[process[args["correlation"]]] += f"{event['name']} {args['device']} {args['grid']} {args['block']}\n"
+    *twins, python = sorted(launches.values(), key=len)
+    assert [twin in python for twin in twins] == [True, True]
+
+
+@pytest.mark.exhaustive
 def test_the_shock_tube_converges_to_the_exact_solution(root, monkeypatch):
     monkeypatch.syspath_prepend(root / "examples")
-    import numpy as np
-
     import hydro_reference as reference
 
     # The well-known states on either side of the contact.

@@ -1,9 +1,11 @@
 """Misuse of distributed arrays is refused, naming the argument, and leaves them working. It needs two devices."""
 
+import sys
+
 import numpy as np
 import pytest
 
-from gpupool import DistributedArray, Domain, HaloExchange, Stream
+from gpupool import DistributedArray, Domain, HaloExchange, Stream, bind
 
 domain = Domain((5, 4), periodic=(True, False))
 assert (domain.parts, [stream.device for stream in domain.streams]) == ((2, 1), [0, 1])
@@ -50,4 +52,15 @@ field.from_host(values)
 exchange()
 last = field.patches[1]
 np.testing.assert_array_equal(last.padded.to_host(last.tile.stream), np.pad(values[[2, 3, 4, 0]], ((0, 0), (1, 1))))
+
+
+if "--numba" in sys.argv:
+    from numba import cuda
+
+    misplaced = bind(cuda.jit(lambda: None), 1, 1, (), domain.streams[0])
+    with (
+        pytest.raises(ValueError, match=r"first\[0\] must be bound to a tile's halo_stream"),
+        exchange.overlap(misplaced),
+    ):
+        pass
 print("OK")
