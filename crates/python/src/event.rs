@@ -103,11 +103,8 @@ impl Event {
 
     /// Wait on the host until the work before it has finished.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        if !self.marker.query()? {
-            let marker = self.marker.clone();
-            wait::interruptible(py, move || marker.synchronize())?;
-        }
-        wait::settle(py)
+        let marker = self.marker.clone();
+        wait::for_device(py, self.marker.query()?, move || marker.synchronize())
     }
 
     /// Wait for both events, and give the device's time from `start` to this one. Both need `timing=True`.

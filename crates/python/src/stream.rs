@@ -257,8 +257,7 @@ impl Stream {
     /// Wait on the host until all its work has finished.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         let queue = self.0.clone();
-        wait::interruptible(py, move || queue.synchronize())?;
-        wait::settle(py)
+        wait::for_device(py, self.0.query()?, move || queue.synchronize())
     }
 
     fn __cuda_stream__(&self) -> (i32, usize) {

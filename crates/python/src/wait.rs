@@ -62,6 +62,17 @@ pub fn interruptible<T: Send + 'static>(
     })
 }
 
+/// Waits for a stream or an event. If it has finished, the call needs no helper, but is still made, so that a profile
+/// counts the same waits in every run.
+pub fn for_device(
+    py: Python<'_>,
+    has_finished: bool,
+    wait: impl FnOnce() -> PyResult<()> + Send + 'static,
+) -> PyResult<()> {
+    if has_finished { py.detach(wait) } else { interruptible(py, wait) }?;
+    settle(py)
+}
+
 /// Follows every wait for a device. A failed communicator releases its streams, so a wait alone would pass its
 /// undefined outputs off as results.
 pub fn settle(py: Python<'_>) -> PyResult<()> {

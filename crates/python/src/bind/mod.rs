@@ -141,10 +141,10 @@ impl BoundKernel {
         })
     }
 
-    /// Checks the block against the kernel's limit, and lets the kernel have its shared memory.
-    fn fit(&self) -> PyResult<()> {
+    /// Checks the block against the kernel's limit, lets it have its shared memory, and loads it. Left to the first
+    /// launch, loading would wait for the device there.
+    fn load(&mut self, kernel: CUkernel) -> PyResult<()> {
         let (_current, device) = (self.queue.context.enter()?, self.queue.context.device);
-        let kernel = CUkernel(self.function.0);
         let limit = |attribute| {
             let mut value = 0;
             cuda!(cuKernelGetAttribute(&mut value, attribute, kernel, device))
@@ -168,7 +168,8 @@ impl BoundKernel {
             cuda!(cuKernelSetAttribute(attribute, bytes.cast_signed(), kernel, device))
                 .map_err(refuse)?;
         }
-        Ok(())
+        cuda!(cuKernelGetFunction(&mut self.function, kernel))?;
+        cuda!(cuFuncLoad(self.function))
     }
 }
 
@@ -323,7 +324,7 @@ pub fn bind(
         arguments.push(Argument { label, parameter, value: value.unbind(), packed });
     }
     let mut bound = BoundKernel {
-        function: CUfunction(loaded.handle),
+        function: CUfunction::NULL,
         code: loaded.code.into(),
         is_cooperative: loaded.is_cooperative,
         grid,
@@ -334,7 +335,7 @@ pub fn bind(
         addresses: Vec::new(),
     };
     bound.check_sizes(&loaded.sizes)?;
-    py.detach(|| bound.fit())?;
+    py.detach(|| bound.load(CUkernel(loaded.handle)))?;
     bound.find_addresses();
     Ok(bound)
 }

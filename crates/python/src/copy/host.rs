@@ -61,7 +61,8 @@ impl<'py> HostArray<'py> {
         wait::interruptible(py, move || {
             let _current = plan.queue.context.enter()?;
             plan.run()?;
-            if until_done {
+            // A download to ordinary memory has usually finished, but CUDA does not promise it.
+            if until_done && !plan.queue.query()? {
                 plan.queue.synchronize()?;
             }
             drop(submission);

@@ -173,6 +173,8 @@ pub fn import(array: &Bound<'_, PyAny>) -> PyResult<Option<View>> {
     };
     // The producer orders this stream after its own work.
     let queue = Queue::private(Context::primary(py, device)?)?;
+    // PyTorch and CuPy look for that work on the current device.
+    let _current = queue.context.enter()?;
     let options = PyDict::new(py);
     options.set_item("stream", queue.handle.0)?;
     options.set_item("max_version", (1, 0))?;
