@@ -10,6 +10,7 @@ mod mirrors;
 mod ranges;
 mod regions;
 mod space;
+mod trespass;
 mod variables;
 
 pub use mirrors::Mirrors;

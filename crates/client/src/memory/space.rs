@@ -15,7 +15,7 @@ use crate::part::Part;
 use crate::session::Session;
 
 /// Where neither Linux nor a driver puts things unasked, with 47 or 48 bits of address.
-const QUIET: Range<u64> = 0x2000_0000_0000..0x5000_0000_0000;
+pub const QUIET: Range<u64> = 0x2000_0000_0000..0x5000_0000_0000;
 const ATTEMPTS: usize = 16;
 /// A device's range is this many times its memory, so that addresses do not run out before memory does.
 const HEADROOM: usize = 4;
@@ -35,6 +35,7 @@ impl Session {
                     * ALIGNMENT,
             )
         });
+        let mut device_ranges = Vec::new();
         for (home, part, bytes) in
             devices.chain([(Home::Host, self.parts[0], size(SHARED_MEMORY_BYTES))])
         {
@@ -51,7 +52,9 @@ impl Session {
                 },
             )?;
             self.memory.add_arena(home, address..address + bytes as u64);
+            device_ranges.extend((home != Home::Host).then_some(address..address + bytes as u64));
         }
+        super::trespass::watch(device_ranges);
         Ok(())
     }
 
