@@ -18,11 +18,13 @@ pub fn limits(entry: &Entry, settings: Settings) -> Limits {
         .required_threads
         .or(info.max_threads)
         .map(|block| block.into_iter().fold(1, u32::saturating_mul));
+    // A block over a declared bound is an invalid value, as one over the device's is.
+    let threads = declared.unwrap_or(u32::MAX).min(MAX_THREADS_PER_BLOCK);
     Limits {
         grid: MAX_GRID,
         block: MAX_BLOCK,
-        device_threads: MAX_THREADS_PER_BLOCK,
-        function_threads: declared.unwrap_or(u32::MAX).min(MAX_THREADS_PER_BLOCK),
+        device_threads: threads,
+        function_threads: threads,
         dynamic_shared_bytes: settings
             .max_dynamic_shared_bytes
             .unwrap_or(SHARED_PER_BLOCK.saturating_sub(entry.footprint().shared_bytes)),

@@ -30,7 +30,15 @@ unsafe fn launch(
     let session = session()?;
     let stream = session.stream(stream)?;
     let launchable = session.launchable(&stream.context, function)?;
-    shape.check(&launchable.limits)?;
+    match shape.check(&launchable.limits) {
+        // Then it is the kernel's declared bound that the block exceeds.
+        Err(CudaError::LAUNCH_OUT_OF_RESOURCES)
+            if has_registers(session, &stream.context, &launchable, &shape) == Ok(true) =>
+        {
+            return Err(CudaError::INVALID_VALUE);
+        }
+        outcome => outcome?,
+    }
     for &(attribute, value) in &attributes {
         match attribute {
             CU_LAUNCH_ATTRIBUTE_COOPERATIVE if value[0] != 0 => {
@@ -76,6 +84,22 @@ pub fn start_kernel(
     session
         .traced(stream, activity, || session.with_mirrors(stream, send))
         .map(|()| observer::count(|tally| &tally.kernels_launched, 1))
+}
+
+/// Whether a block's registers fit. A thread gets them in eights, and a block in groups of four warps.
+fn has_registers(
+    session: &Session,
+    context: &Context,
+    launchable: &Launchable,
+    shape: &Shape,
+) -> CudaResult<bool> {
+    let (mut each, function): (i32, _) = (0, CUfunction(handle(launchable.function)));
+    unsafe { super::cuFuncGetAttribute(&raw mut each, CU_FUNC_ATTRIBUTE_NUM_REGS, function) }?;
+    let all = session.devices()[context.ordinal]
+        .attribute(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK)?;
+    let needed = u64::from(each.cast_unsigned()).next_multiple_of(8)
+        * shape.threads_per_block().next_multiple_of(128);
+    Ok(needed <= u64::from(all.cast_unsigned()))
 }
 
 /// A cooperative grid must fit on the device all at once.

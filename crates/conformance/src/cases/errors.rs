@@ -79,11 +79,7 @@ fn oversized_block() {
 }
 
 fn block_over_the_kernels_bound() {
-    let result = launch_shape(kernel(c"bounded"), [1; 3], [65, 1, 1]);
-    check!(
-        matches!(result, Err(CudaError::INVALID_VALUE | CudaError::LAUNCH_OUT_OF_RESOURCES)),
-        "it gave {result:?}"
-    );
+    same!(launch_shape(kernel(c"bounded"), [1; 3], [65, 1, 1]), Err(CudaError::INVALID_VALUE));
     same!(launch_shape(kernel(c"bounded"), [1; 3], [64, 1, 1]), Ok(()));
     check_context_works();
 }
