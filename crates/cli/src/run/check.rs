@@ -19,7 +19,7 @@ pub struct Options {
     /// On software devices, find races between streams, uninitialised reads and accesses out of bounds.
     /// A seed repeats an earlier run's order
     #[arg(long, value_name = "SEED", num_args = 0..=1, require_equals = true)]
-    #[arg(conflicts_with_all = ["pool", "node", "lease"])]
+    #[arg(conflicts_with_all = ["pool", "node", "lease", "slurm"])]
     #[expect(clippy::option_option, reason = "clap's form for a flag whose value is optional")]
     check: Option<Option<u64>>,
 }

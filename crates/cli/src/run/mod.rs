@@ -78,7 +78,6 @@ pub fn run(mut options: Options) -> Result<ExitCode, Failure> {
         (options.demand.gpus, options.lease) = (job.gpus, Some(job.lease.clone()));
         options.demand.wait.get_or_insert(slurm::DEFAULT_WAIT);
     }
-    let options = &options;
     let installation = Installation::locate()?;
     let scratch = Scratch::new(&installation)?;
     let needs_worker = options.demand.needs_worker().or(options.observe.given());
