@@ -63,6 +63,12 @@ def test_an_owner_outlives_its_views_and_their_queued_work():
     del others
 
 
+def test_dropping_an_idle_array_does_not_wait_for_the_device():
+    view, stream = gpupool.empty(8), gpupool.Stream()
+    with held(stream):
+        del view
+
+
 def test_a_capsule_keeps_memory_until_it_is_dropped():
     owner = Interface(gpupool.empty(4))
     watch, capsule = weakref.ref(owner), gpupool.view(owner).__dlpack__()

@@ -3,6 +3,7 @@
 //! It knows only the public interfaces of the CUDA driver and NCCL, and nothing of pools, workers or routes. Its types
 //! for Python are declared in `python/gpupool/_core.pyi`.
 
+mod allocation;
 mod bind;
 mod communicator;
 mod copy;

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 
+use crate::allocation::{Allocation, await_frees};
 use crate::device::{Context, try_cuda};
 use crate::error::driver_failure;
 use crate::event::Marker;
@@ -40,15 +41,6 @@ struct Order {
     ready: Option<Arc<Marker>>,
     /// The streams that have been given work on it. Each has waited for `ready`.
     users: Vec<Arc<Queue>>,
-}
-
-struct Allocation(Context, CUdeviceptr);
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        let free = || self.0.enter().map(|_current| try_cuda!(cuMemFree_v2(self.1)));
-        Python::try_attach(|py| py.detach(free));
-    }
 }
 
 impl Memory {
@@ -82,7 +74,7 @@ impl Memory {
             )),
             _ => driver_failure("cuMemAlloc", code),
         })?;
-        Ok((Self::new(context, false, Box::new(Allocation(context, address))), address))
+        Ok((Self::new(context, false, Box::new(Allocation { context, address, bytes })), address))
     }
 
     /// Makes every later use follow the work that `producer` has now.
@@ -232,5 +224,5 @@ fn await_retired(py: Python<'_>) -> PyResult<()> {
     let ends: Vec<_> = RETIRED.lock().iter().flat_map(|retired| retired.ends.clone()).collect();
     wait::interruptible(py, move || ends.iter().try_for_each(|end| end.synchronize()))?;
     release_finished(py);
-    Ok(())
+    wait::interruptible(py, await_frees)
 }

@@ -14,21 +14,30 @@ use crate::{communicator, memory};
 
 const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
 
-struct Helper {
+/// A thread that runs jobs in order, until this is dropped.
+pub struct Helper {
     /// A forked child has its parent's memory but not its threads.
-    process: libc::pid_t,
+    process: u32,
     jobs: Sender<Box<dyn FnOnce() + Send>>,
 }
 
 static IDLE: Mutex<Option<Helper>> = Mutex::new(None);
 
 impl Helper {
-    fn start(process: libc::pid_t) -> PyResult<Self> {
+    /// `old` if it has a thread in this process, and otherwise a new one.
+    pub fn reuse(old: Option<Self>, name: &str) -> PyResult<Self> {
+        let process = std::process::id();
+        if let Some(old) = old.filter(|old| old.process == process) {
+            return Ok(old);
+        }
         let (jobs, inbox) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        // The finder of hidden waits knows this name, and takes the main thread's line for such a wait.
-        let thread = std::thread::Builder::new().name("gpupool-wait".into());
+        let thread = std::thread::Builder::new().name(name.into());
         thread.spawn(move || inbox.into_iter().for_each(|job| job()))?;
         Ok(Self { process, jobs })
+    }
+
+    pub fn send(&self, job: impl FnOnce() + Send + 'static) {
+        _ = self.jobs.send(Box::new(job));
     }
 }
 
@@ -42,11 +51,11 @@ pub fn interruptible<T: Send + 'static>(
     if thread != libc::c_long::from(process) {
         return py.detach(job);
     }
-    let idle = IDLE.lock().take().filter(|helper| helper.process == process);
-    let helper = idle.map_or_else(|| Helper::start(process), Ok)?;
+    // The finder of hidden waits knows this name, and takes the main thread's line for such a wait.
+    let helper = Helper::reuse(IDLE.lock().take(), "gpupool-wait")?;
     py.detach(|| {
         let (reply, outcome) = mpsc::channel();
-        _ = helper.jobs.send(Box::new(move || _ = reply.send(job())));
+        helper.send(move || _ = reply.send(job()));
         loop {
             match outcome.recv_timeout(SIGNAL_CHECKS) {
                 Ok(result) => {
