@@ -135,8 +135,7 @@ impl<'a> Statement<'a> {
             } else {
                 along * stride + across
             };
-            let mut access = start;
-            access.base = start.base + (index * small::<i64>(bytes)).to(start.base.ty);
+            let access = start.ahead(index * small::<i64>(bytes));
             self.check(access, small(bytes), stores);
             self.witness(access, small(bytes), if stores { Manner::Store } else { Manner::Load });
             access

@@ -11,7 +11,7 @@ use super::wide::is_indivisible;
 use super::{Lowering, Result, Statement};
 use crate::Manner;
 use crate::artifact::{Region, Service, Wait};
-use crate::ir::{Coordinate, Input, Op, Order, Place, Term, small};
+use crate::ir::{Coordinate, End, Input, Op, Order, Place, Term, small};
 use crate::layout::{Home, Locals, function_pointer};
 use crate::runtime::Context;
 
@@ -22,7 +22,12 @@ pub(super) struct Access<'a> {
     pub place: Place,
 }
 
-impl Access<'_> {
+impl<'a> Access<'a> {
+    /// As [`Self::plus`], by an amount that is computed.
+    pub fn ahead(self, bytes: Term<'a>) -> Self {
+        Self { base: self.base + bytes.to(self.base.ty), ..self }
+    }
+
     pub fn plus(self, bytes: i32) -> Self {
         Self { place: Place { offset: self.place.offset + bytes, ..self.place }, ..self }
     }
@@ -351,9 +356,9 @@ impl<'a> Statement<'a> {
                 .or_else(|_| self.read(3, Type::Pred).map(|ignore| whole.unless(ignore, 0)))?,
         };
         self.operand(self.operand_count().min(5) - 1)?;
-        let copy = |offset: i32, ty: clif::Type, size: u8| -> Result {
-            let from = self.address(1, Some(Space::Global))?.plus(offset);
-            let to = self.address(0, Some(Space::Shared))?.plus(offset);
+        let copy = |offset: Term<'a>, ty: clif::Type, size: u8| -> Result {
+            let from = self.address(1, Some(Space::Global))?.ahead(offset);
+            let to = self.address(0, Some(Space::Shared))?.ahead(offset);
             self.check(from, size, false);
             self.check(to, size, true);
             self.witness(from, size, Manner::Load);
@@ -364,16 +369,22 @@ impl<'a> Statement<'a> {
             Ok(())
         };
         let partial = filled.below(whole);
-        self.b.when(partial.negated(), || copy(0, I32, size))?;
+        self.b.when(partial.negated(), || copy(whole.like(0), I32, size))?;
         self.b.when(partial, || {
             let to = self.access(0, Some(Space::Shared), size, true)?;
             for at in (0..i32::from(size)).step_by(4) {
                 self.function.store(to.plus(at), whole.like(0), Order::Weak);
             }
-            (0..i32::from(size) - 1).try_for_each(|at| {
-                let present = filled.like(i64::from(at)).below(filled);
-                self.b.when(present, || copy(at, clif::types::I8, 1))
-            })
+            // A loop, as matrix kernels have hundreds of these copies and each branch costs compile time.
+            let (done, [test, body, after]) =
+                (self.b.variable(I32), [(); 3].map(|()| self.b.block()));
+            self.b.set(done, whole.like(0));
+            self.b.end(End::Jump(test, Vec::new()), test);
+            self.b.end(End::Branch(self.b.get(done).below(filled).value, [body, after]), body);
+            copy(self.b.get(done), clif::types::I8, 1)?;
+            self.b.set(done, self.b.get(done) + 1);
+            self.b.end(End::Jump(test, Vec::new()), after);
+            Ok(())
         })
     }
 }
