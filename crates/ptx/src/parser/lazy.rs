@@ -84,7 +84,13 @@ impl Parser<'_> {
         // Members of `name<10>` come into being when they are used.
         let unread = self.unread.as_mut().filter(|_| !self.scopes[0].has_ranges())?;
         let (text, start) = (self.cursor.text().as_bytes(), self.cursor.peek().start);
-        let body = &text[start..start + block_length(&text[start..])?];
+        // A search that a string led astray is not repeated over the same text.
+        if start < self.skimmed {
+            return None;
+        }
+        let length = block_length(&text[start..]);
+        self.skimmed = length.map_or(text.len(), |length| start + length);
+        let body = &text[start..start + length?];
         if !has_plain_strings(body) || declares_memory(body) {
             return None;
         }

@@ -55,6 +55,8 @@ struct Parser<'a> {
     outline: Option<Outline>,
     /// The kernels whose bodies were passed over, if any may be.
     unread: Option<FxHashMap<FunctionId, Unread>>,
+    /// How far the last search for a body's end went.
+    skimmed: usize,
 }
 
 impl<'a> Parser<'a> {
@@ -76,6 +78,7 @@ impl<'a> Parser<'a> {
             initializer_bytes: 0,
             outline: None,
             unread: None,
+            skimmed: 0,
         }
     }
 
