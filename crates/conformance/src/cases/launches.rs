@@ -14,6 +14,7 @@ cases![
     with_config,
     dynamic_shared_memory,
     cooperative_grid,
+    device_heap_has_its_limit.alone(),
     long_queue_keeps_its_order,
     host_functions_run_in_order,
     host_function_v2,
@@ -210,6 +211,33 @@ fn host_functions_run_in_order() {
     // Nothing but the host functions themselves says that the work is done.
     same!(seen.iter().take(20).collect::<Vec<_>>(), (1..=20).collect::<Vec<_>>());
     stream.wait();
+}
+
+/// Writes whether `malloc` gave so many bytes. It uses the last of them, and frees them.
+const ALLOCATOR: &std::ffi::CStr = c".version 7.0\n.target sm_70\n.address_size 64
+.extern .func (.param .b64 address) malloc(.param .b64 size);
+.extern .func free(.param .b64 address);
+.visible .entry allocate(.param .u64 out, .param .u32 bytes) {
+    .reg .b64 %out, %size, %address; .reg .b32 %got;
+    ld.param.u64 %out, [out]; ld.param.u32 %size, [bytes];
+    { .param .b64 size; .param .b64 address; st.param.b64 [size], %size;
+      call (address), malloc, (size); ld.param.b64 %address, [address]; }
+    .reg .pred %none; setp.eq.u64 %none, %address, 0; mov.u32 %got, 0; @%none bra report;
+    add.u64 %size, %size, %address; st.u32 [%size+-4], 1; ld.volatile.u32 %got, [%size+-4];
+    { .param .b64 address; st.param.b64 [address], %address; call free, (address); }
+    report: st.u32 [%out], %got;
+}";
+
+fn device_heap_has_its_limit() {
+    cu!(cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 32 * MIB));
+    let (module, buffer) = (Module::load(ALLOCATOR), Buffer::zeroed(1));
+    // The second fits only if the first was freed.
+    for (bytes, fits) in [(20_u32 << 20, 1), (20 << 20, 1), (64 << 20, 0)] {
+        let address = buffer.address;
+        launch(module.function(c"allocate"), 1, 1, CUstream::NULL, &mut arguments![address, bytes]);
+        same!(buffer.read(), [fits]);
+    }
+    refused!(INVALID_VALUE, cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 64 * MIB));
 }
 
 fn host_function_v2() {
