@@ -28,6 +28,7 @@ INSTALLED = {
     "gpupool-nvml": ("libgpupool_nvml.so", "lib/gpupool/client/libnvidia-ml.so.1"),
     "gpupool-collectives": ("libgpupool_collectives.so", "lib/gpupool/nccl/libnccl.so.2"),
     "gpupool-runtime": ("libgpupool_runtime.so", "lib/gpupool/runtime/libgpupool-runtime.so"),
+    "gpupool-softmath": ("libgpupool_softmath.so", "lib/gpupool/soft/libgpupool-softmath.so"),
     "gpupool-softgpu": ("libgpupool_softgpu.so", "lib/gpupool/soft/libcuda.so.1"),
 }
 # Staged and bundled, but not in the wheel.

@@ -24,6 +24,7 @@ FILES = {
     "data/lib/gpupool/runtime/libcudart.so.12",
     "data/lib/gpupool/runtime/libcudart.so.13",
     "data/lib/gpupool/soft/libcuda.so.1",
+    "data/lib/gpupool/soft/libgpupool-softmath.so",
     "data/lib/gpupool/nvjitlink/libnvJitLink.so.12",
     "data/lib/gpupool/nvjitlink/libnvJitLink.so.13",
 }

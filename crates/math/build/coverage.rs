@@ -8,7 +8,7 @@ const INTRODUCTION: &str = "\
 Generated from `crates/apigen/table/math` by `cargo run -p gpupool-math > docs/library-coverage.md`.
 
 These calls are [forwarded](libraries.md) on the `shm` and `tcp` routes. The
-[software device](software-device.md) computes only some of them.
+[software device](software-math.md) computes only some of them.
 
 | Class | What it costs |
 |---|---|
