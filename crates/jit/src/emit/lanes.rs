@@ -39,6 +39,9 @@ impl Emitter<'_, '_> {
             let none = self.int(I32, 0);
             self.b.def_var(ayes, none);
         }
+        if self.reduce(work, count).is_some() {
+            return;
+        }
         if !self.suits_vectors(work) {
             self.lane_loop(first, count, 1, |this| this.scalar_work(work));
         } else if self.spans.is_some_and(|spans| spans.speculates) {
@@ -102,7 +105,7 @@ impl Emitter<'_, '_> {
     }
 
     /// Runs `body` at least once.
-    fn lane_loop(
+    pub(super) fn lane_loop(
         &mut self,
         start: clif::Value,
         end: clif::Value,

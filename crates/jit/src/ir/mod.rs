@@ -68,6 +68,7 @@ pub enum Order {
 pub enum Update {
     Integer(AtomicRmwOp),
     CompareAndSwap,
+    /// A second operand, for singles, is a predicate: whether to flush subnormals.
     FloatAdd,
     /// The kernel's routine with this index, given the old contents and the operands.
     Routine(u32),
@@ -97,7 +98,8 @@ pub enum Op {
     Set(usize),
 
     /// Faults unless `size` bytes may be accessed. Loads, stores and atomics check nothing, so
-    /// each follows a check of the same address value in its block, or lies in the local frame.
+    /// each follows a check of the same address value with no loop or wait between them, or lies
+    /// in the local frame.
     Check {
         place: Place,
         size: u8,
@@ -121,6 +123,13 @@ impl Op {
         use Op::*;
         matches!(self, Const(_) | Input(_) | Arithmetic(_) | Convert(_) | Bitcast)
             || matches!(self, Icmp(_) | Fcmp(_) | Select | Routine(_))
+    }
+
+    /// Whether it is pure, and worth doing where its result may not be needed.
+    pub fn is_cheap(self) -> bool {
+        use Opcode::{Sdiv, Srem, Udiv, Urem};
+        self.is_pure()
+            && !matches!(self, Op::Routine(_) | Op::Arithmetic(Udiv | Sdiv | Urem | Srem))
     }
 
     /// Whether it must run even if its result is unused.
@@ -192,6 +201,15 @@ impl End {
         match self {
             End::Branch(value, _) | End::Switch(value, _) => Some(*value),
             _ => None,
+        }
+    }
+
+    /// Its condition or its arguments.
+    pub fn operands_mut(&mut self) -> &mut [Value] {
+        match self {
+            End::Jump(_, arguments) => arguments,
+            End::Branch(value, _) | End::Switch(value, _) => std::slice::from_mut(value),
+            End::Suspend(..) | End::Leave(_) => &mut [],
         }
     }
 

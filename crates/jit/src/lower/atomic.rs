@@ -10,7 +10,7 @@ use super::{Result, Statement};
 use crate::Manner;
 use crate::artifact::Region;
 use crate::ir::{Op, Update};
-use crate::routines::{Format, Routine};
+use crate::routines::Routine;
 
 impl Statement<'_> {
     /// `atom` and `red`. Every one is sequentially consistent, which satisfies any ordering.
@@ -23,7 +23,7 @@ impl Statement<'_> {
         if ty == Type::B128 && width == 1 {
             return self.atomic_wide(space);
         }
-        let update = self.update(ty, space)?;
+        let update = self.update(ty)?;
         let at = usize::from(self.opcode() == "atom");
         self.hints(at + 2)?;
         let to = self.access(at, space, width * ty.bytes(), true)?;
@@ -49,15 +49,14 @@ impl Statement<'_> {
         if at == 1 { self.write_elements(width, ty, &olds) } else { Ok(()) }
     }
 
-    fn update(&self, ty: Type, space: Option<Space>) -> Result<Update> {
+    fn update(&self, ty: Type) -> Result<Update> {
         let names = ["add", "and", "or", "xor", "exch", "min", "max", "cas", "inc", "dec"];
         let name = self.required(&names)?;
         let routine = |routine| Update::Routine(self.routine_index(routine));
         if let Some((format, lanes)) = format_of(ty) {
-            let may_flush = format == Format::F32 && space != Some(Space::Shared);
             let lanes = if lanes == 2 { 2 } else { 1 };
             return match (name, ty) {
-                ("add", Type::F32 | Type::F64) if !may_flush => Ok(Update::FloatAdd),
+                ("add", Type::F32 | Type::F64) => Ok(Update::FloatAdd),
                 ("add", _) if ty != Type::F32x2 => {
                     Ok(routine(Routine::Accumulate { format, lanes }))
                 }

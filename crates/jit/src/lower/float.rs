@@ -273,6 +273,7 @@ impl<'a> Statement<'a> {
             (None, Math::Convert) if by_single => nearest_half(numbers[0], to),
             (None, Math::Add) if by_single => nearest_half(numbers[0] + numbers[1], to),
             (None, Math::Multiply) if by_single => nearest_half(numbers[0] * numbers[1], to),
+            (None, _) if let Some(term) = super::inline::math(math, to, rounding, &numbers) => term,
             (None, _) => {
                 let wide: Vec<_> = numbers.into_iter().map(Term::promote).collect();
                 self.routine(Routine::Float(math, to, rounding), &wide).to(ty)

@@ -7,6 +7,7 @@ mod compare;
 mod convert;
 mod float;
 mod fragment;
+mod inline;
 mod integer;
 mod matrix;
 mod mbarrier;

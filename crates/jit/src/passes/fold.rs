@@ -107,12 +107,11 @@ impl Folder {
     }
 
     fn cost(&self, node: &Node, per_thread: bool) -> Option<u32> {
-        use Opcode::{Fdiv, Sdiv, Sqrt, Srem, Udiv, Urem};
+        use Opcode::{Fdiv, Sqrt};
         let own = match node.op {
             Op::Const(_) => 0,
-            Op::Routine(_) | Op::Arithmetic(Udiv | Sdiv | Urem | Srem) => return None,
             Op::Arithmetic(Fdiv | Sqrt) => 20,
-            op if op.is_pure() => 1,
+            op if op.is_cheap() => 1,
             _ => return None,
         };
         let operands = node.args().iter().map(|&arg| {

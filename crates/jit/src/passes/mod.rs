@@ -1,13 +1,15 @@
 //! From a lowered function to a plan for running many threads through it.
 //!
-//! In order: [`ssa`] gives values single definitions and simplifies them, [`segment`] cuts the
-//! function where threads wait, [`shape`] finds how values differ between neighbouring threads, and
-//! [`storage`] finds a place for those that outlive a segment.
+//! In order: [`ssa`] gives values single definitions and simplifies them, [`reshape`] removes small
+//! branches, [`segment`] cuts the function where threads wait, [`shape`] finds how values differ
+//! between neighbouring threads, and [`storage`] finds a place for those that outlive a block.
 
 mod cfg;
 mod fold;
 pub mod handover;
 mod prune;
+mod recompute;
+mod reshape;
 pub mod segment;
 pub mod shape;
 pub mod ssa;
@@ -85,8 +87,11 @@ pub struct Plan {
 impl Plan {
     /// `polls` says whether a call to the kernel's function with an index may poll.
     pub fn of(mut graph: Graph, polls: impl Fn(usize) -> bool) -> Self {
+        reshape::flatten(&mut graph);
+        reshape::isolate_reductions(&mut graph);
         segment::insert_yields(&mut graph, polls);
         let segments = Segments::of(&graph.function);
+        recompute::across_segments(&mut graph, &segments);
         let (homes, steering) = (graph.homes(), graph.steering());
         let carried = storage::carried(&graph, &segments, &homes, &steering);
         let in_step = |(index, blocks): (usize, &Vec<_>)| {

@@ -73,7 +73,7 @@ pub fn sources(
     found
 }
 
-fn remove_unused(function: &mut Function) {
+pub fn remove_unused(function: &mut Function) {
     let bodies = function.blocks.iter().flat_map(|block| &block.body).copied();
     let effects = bodies.filter(|&value| function.nodes[value].op.has_effect());
     let conditions = function.blocks.iter().filter_map(|block| block.end.condition());

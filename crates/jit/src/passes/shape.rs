@@ -17,6 +17,9 @@ use super::{Graph, Steering};
 use crate::artifact::Region;
 use crate::ir::{BlockId, Coordinate, End, Input, Op, Order, Value, signed};
 
+/// How many uniform loads a block makes ahead of its loop over lanes, if it has the choice.
+const HELD_LOADS: usize = 4;
+
 /// How a value differs between the threads of a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -97,6 +100,7 @@ impl Spans {
         shapes.extend(carried.iter().map(|&value| (value, Shape::UNIFORM)));
         blocks.iter().flat_map(|&id| function.uses(id)).for_each(|v| analysis.visit_floating(v));
         while analysis.pass(blocks)? {}
+        analysis.sink_loads(blocks);
         let mut guards: Vec<_> = analysis.guards.into_iter().collect();
         guards.sort_unstable_by_key(|(value, _)| *value);
         let mut seen = FxHashSet::default();
@@ -152,6 +156,32 @@ impl Analysis<'_> {
             }
         }
         Some(again)
+    }
+
+    /// Moves uniform loads into a block's loop over lanes, where there are too many for registers
+    /// and nothing else needs them.
+    fn sink_loads(&mut self, blocks: &[BlockId]) {
+        let function = &self.graph.function;
+        let (mut loads, mut pinned) = (FxHashMap::default(), FxHashSet::<Value>::default());
+        for &id in blocks {
+            let block = &function.blocks[id];
+            pinned.extend(block.end.arguments());
+            for &value in &block.body {
+                let (node, varies) =
+                    (&function.nodes[value], self.spans.shape(value) == Shape::Varying);
+                pinned.extend(
+                    node.args().iter().filter(|arg| !varies || loads.get(*arg) != Some(&id)),
+                );
+                if matches!(node.op, Op::Load(..)) && node.ty.is_float() && !varies {
+                    loads.insert(value, id);
+                }
+            }
+        }
+        for &id in blocks {
+            let body = function.blocks[id].body.iter().copied();
+            let free = body.filter(|value| loads.contains_key(value) && !pinned.contains(value));
+            self.spans.shapes.extend(free.skip(HELD_LOADS).map(|load| (load, Shape::Varying)));
+        }
     }
 
     /// The nearest shape that the value can have, and that is worth its cost.

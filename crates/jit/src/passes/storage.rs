@@ -60,7 +60,7 @@ fn live_in(segments: &Segments, home: BlockId, readers: &[BlockId]) -> FxHashSet
 
 /// The values that every thread which leaves a segment by the same exit agrees on. Parameters
 /// count only where every edge comes from another segment: groups that disagree are kept apart.
-fn agreed(graph: &Graph, segments: &Segments) -> EntitySet<Value> {
+pub fn agreed(graph: &Graph, segments: &Segments) -> EntitySet<Value> {
     let function = &graph.function;
     let incoming = prune::incoming(function);
     let mut differing = EntitySet::new();

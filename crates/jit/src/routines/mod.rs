@@ -48,8 +48,7 @@ pub enum Routine {
     /// The updates of `atom.inc` and `atom.dec`.
     Increment,
     Decrement,
-    /// The update of `atom.add` on one or two packed floats. A third operand that is not zero
-    /// flushes subnormals.
+    /// The update of `atom.add` on one or two packed 16-bit floats.
     Accumulate {
         format: Format,
         lanes: u32,
@@ -83,13 +82,9 @@ pub extern "C" fn compute(routine: &Routine, a: u64, b: u64, c: u64) -> u64 {
         Routine::Decrement if a == 0 || a > b => b,
         Routine::Decrement => a - 1,
         Routine::Accumulate { format, lanes } => {
-            let flushed = |bits| match c != 0 && bits & format.infinity() == 0 {
-                true => bits & format.sign(),
-                false => bits,
-            };
             let sum = |shift: u32| {
-                let [a, b] = [a, b].map(|bits| format.widen(flushed(bits >> shift)));
-                flushed(narrow(Math::Add, [a, b, 0.0], format, Rounding::NearestEven)) << shift
+                let [a, b] = [a, b].map(|bits| format.widen(bits >> shift));
+                narrow(Math::Add, [a, b, 0.0], format, Rounding::NearestEven) << shift
             };
             (0..lanes).map(|lane| sum(16 * lane)).sum()
         }

@@ -146,7 +146,12 @@ impl Block {
         context.slots = [0, 1].map(|c| self.slots[c].address() + slot_bytes(c, slots[c]) as u64);
         context.exchange = address_of_mut(&mut self.words);
         context.carried = group.position.carried;
-        group.threads.runs(grid.threads, &mut self.runs);
+        if group.threads == grid.all_threads {
+            self.runs.clear();
+            self.runs.push(0..grid.threads);
+        } else {
+            group.threads.runs(grid.threads, &mut self.runs);
+        }
         let alone = group.threads == self.live && self.barriers.is_empty();
         let exits = loop {
             let segment = group.position.segment;
@@ -172,6 +177,10 @@ impl Block {
                     return Ok(());
                 }
                 Wait::Join | Wait::BarrierAll(_) if together && !engine.turn_is_over()? => {}
+                Wait::Warp(collective)
+                    if together
+                        && !engine.turn_is_over()?
+                        && warp::complete_all(collective, &self.live, &mut self.words) => {}
                 _ => break exits,
             }
             group.position.segment = exit.resume;

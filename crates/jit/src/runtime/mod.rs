@@ -30,7 +30,7 @@ pub use timeline::{Moment, Timeline};
 pub const MAX_THREADS: u32 = 1024;
 pub const MAX_GRID: u32 = (1 << 31) - 1;
 /// The most values that a group of threads carries between segments.
-pub const MAX_CARRIED: usize = 8;
+pub const MAX_CARRIED: usize = 12;
 /// How many words each thread has for talking with the scheduler.
 pub const EXCHANGE_WORDS: usize = 4;
 /// The elements in a slot. The padding keeps slots from sharing cache sets.

@@ -33,6 +33,17 @@ pub fn complete(
     released
 }
 
+/// Completes the operation for a block whose threads have all come, if each names its whole warp.
+pub fn complete_all(collective: Collective, live: &Threads, words: &mut [Words]) -> bool {
+    let members = words.iter().fold(u64::MAX, |common, words| common & words[0]);
+    let whole = members == u64::from(u32::MAX) && collective != Collective::ActiveMask;
+    if whole {
+        let warps = words.chunks_mut(WARP).zip(live.0).filter(|(_, peers)| *peers != 0);
+        warps.for_each(|(words, peers)| compute(collective, peers, words));
+    }
+    whole
+}
+
 fn select(among: u32, holds: impl Fn(usize) -> bool) -> u32 {
     lanes(among).fold(0, |mask, lane| mask | (u32::from(holds(lane)) << lane))
 }
@@ -40,7 +51,10 @@ fn select(among: u32, holds: impl Fn(usize) -> bool) -> u32 {
 fn compute(collective: Collective, peers: u32, words: &mut [Words]) {
     // What a lane that takes no part holds is undefined; here it is zero.
     let mut values = [0; WARP];
-    lanes(peers).for_each(|lane| values[lane] = words[lane][1]);
+    for (value, words) in values.iter_mut().zip(&*words) {
+        *value = words[1];
+    }
+    lanes(!peers).for_each(|lane| values[lane] = 0);
     let fold = |combine: fn(i64, i64) -> i64| {
         let operands = lanes(peers).map(|lane| values[lane].cast_signed());
         operands.reduce(combine).unwrap_or(0).cast_unsigned()
@@ -97,11 +111,23 @@ fn shuffle(
     values: &[u64; WARP],
     source: impl Fn(usize, usize, usize, usize) -> Option<usize>,
 ) {
-    for lane in lanes(peers) {
-        let words = &mut words[lane];
-        let [operand, clamp, segment] =
-            [words[2], words[3], words[3] >> 8].map(|x| (x % 32) as usize);
+    let take = |lane: usize, words: &mut Words, [by, clamps]: [u64; 2]| {
+        let [operand, clamp, segment] = [by, clamps, clamps >> 8].map(|x| (x % 32) as usize);
         let source = source(lane, operand, segment, (lane & segment) | (clamp & !segment));
         [words[0], words[1]] = [values[source.unwrap_or(lane) % WARP], source.is_some().into()];
+    };
+    let operands = |words: &Words| [words[2], words[3]];
+    // Mostly a whole warp has the same operands, and is not divided.
+    let [by, _] = operands(&words[0]);
+    let differences =
+        |clamps| words.iter().take(WARP).fold(0, |any, it| any | (it[2] ^ by) | (it[3] ^ clamps));
+    match words[0][3] {
+        31 if peers == u32::MAX && differences(31) == 0 => {
+            (0..WARP).zip(words).for_each(|(lane, words)| take(lane, words, [by, 31]));
+        }
+        _ => lanes(peers).for_each(|lane| {
+            let own = operands(&words[lane]);
+            take(lane, &mut words[lane], own);
+        }),
     }
 }

@@ -39,6 +39,29 @@ fn accesses_outside_their_space_fault() {
         ("mad.wide.s32 %d0, %t, -4, %out; ld.u32 %r1, [%d0+40];", 11),
         ("mad.wide.u32 %d0, %t, 0x1000000, %out; ld.u32 %r1, [%d0];", 1),
         ("atom.add.u32 %r1, [%own+4], 1;", 63),
+        ("red.add.u32 [%out+256], %t;", 0),
+        // Strides that are known only at run time: rising, falling, and one that wraps around.
+        ("mov.u32 %r1, %ntid.x; mad.wide.u32 %d0, %t, %r1, %out; ld.u32 %r1, [%d0];", 4),
+        (
+            "mov.u32 %r1, %ntid.y; mul.wide.s32 %d1, %r1, -4; cvt.u64.u32 %d0, %t;
+            mad.lo.u64 %d0, %d0, %d1, %out; ld.u32 %r1, [%d0+80]; ld.u32 %r2, [%d0+40];",
+            21,
+        ),
+        (
+            "mov.u32 %r1, %ntid.x; cvt.u64.u32 %d1, %r1; shl.b64 %d1, %d1, 57; cvt.u64.u32 %d0, %t;
+            mad.lo.u64 %d0, %d0, %d1, %out; ld.u32 %r1, [%out]; ld.u32 %r1, [%d0];",
+            1,
+        ),
+        // In a loop that runs in step, and after threads have disagreed on data.
+        (
+            "mov.u32 %r1, %t; again: mad.wide.u32 %d0, %r1, 1, %out; st.u8 [%d0], 0;
+            add.u32 %r1, %r1, 70; setp.lt.u32 %p0, %r1, 1000; @%p0 bra again;",
+            46,
+        ),
+        (
+            "ld.u32 %r1, [%own]; xor.b32 %r1, %r1, %t; setp.eq.u32 %p0, %r1, 9; @%p0 st.u32 [%own+256], 1;",
+            9,
+        ),
         ("shl.b32 %r1, %t, 2; st.shared.u32 [%r1], 1; st.shared.u32 [cells], 1;", 10),
         ("st.shared.u32 [cells+-4], 1;", 0),
         ("cvta.shared.u64 %d0, cells; ld.u32 %r1, [%d0+40];", 0),
@@ -62,6 +85,7 @@ fn misaligned_accesses_fault() {
     let cases = [
         ("ld.u32 %r1, [%out+2];", 0),
         ("ld.u64 %d1, [%own];", 1),
+        ("mov.u32 %r1, %ntid.y; mad.wide.u32 %d0, %t, %r1, %out; ld.u16 %r1, [%d0];", 1),
         ("ld.v4.u32 {%r1, %r2, %r3, %r4}, [%out+8];", 0),
         ("atom.add.u32 %r1, [%out+1], 1;", 0),
         ("st.shared.u16 [%t], 1; st.shared.u32 [cells], 1;", 1),

@@ -6,6 +6,7 @@ mod calls;
 mod control;
 mod faults;
 mod harness;
+mod in_step;
 mod large_modules;
 mod launches;
 mod memory;
