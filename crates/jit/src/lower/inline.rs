@@ -49,11 +49,13 @@ fn exp2(x: Term<'_>) -> Term<'_> {
     let x = x.unless(x.fcmp(GreaterThan, 129.0), 129.0).unless(x.fcmp(LessThan, -152.0), -152.0);
     let shifted = x + SHIFT;
     let (whole, part) = (shifted.raw() - i64::from(SHIFT.to_bits()), x - (shifted - SHIFT));
-    // Taylor's series, by Horner's rule.
+    // Taylor's series, in pairs of terms so that fewer operations wait for each other.
     #[expect(clippy::cast_possible_truncation, reason = "each coefficient is rounded once")]
     let term =
         |n: i32| (1..=n).map(|k| std::f64::consts::LN_2 / f64::from(k)).product::<f64>() as f32;
-    let series = (0..7).rev().fold(x.like(term(7)), |sum, n| sum * part + term(n));
+    let (pair, square) = (|n: i32| part * term(n + 1) + term(n), part * part);
+    let tail = [5, 3, 1].into_iter().fold(x.like(term(7)), |sum, n| sum * square + pair(n));
+    let series = tail * part + 1.0;
     // Two factors, since the power itself may be beyond the range of normal numbers.
     let first = whole.shift_right(1, true);
     let [first, second] = [first, whole - first].map(|power| ((power + 127) << 23).cast(F32));

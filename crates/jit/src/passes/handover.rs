@@ -6,11 +6,6 @@ use super::Graph;
 use super::segment::Segments;
 use crate::ir::{BlockId, End, Value};
 
-/// A segment that speculates is compiled twice, so a larger one does not.
-const MAX_OPERATIONS: usize = 4000;
-/// The most values that its blocks may need handed over, all told.
-const MAX_VALUES: usize = 16384;
-
 /// For each block of a segment, the values from the segment's earlier blocks that are live at its start.
 pub type Handovers = FxHashMap<BlockId, Vec<Value>>;
 
@@ -34,19 +29,8 @@ pub fn carried_out(
     carried[segments.of_block[to]].iter().map(given).collect()
 }
 
-/// `None` if the segment is too large to speculate.
-pub fn of(
-    graph: &Graph,
-    segments: &Segments,
-    carried: &[Vec<Value>],
-    segment: usize,
-) -> Option<Handovers> {
+pub fn of(graph: &Graph, segments: &Segments, carried: &[Vec<Value>], segment: usize) -> Handovers {
     let (function, blocks) = (&graph.function, &segments.blocks[segment]);
-    let size =
-        |&id: &BlockId| 1 + function.blocks[id].params.len() + function.blocks[id].body.len();
-    if blocks.iter().map(size).sum::<usize>() > MAX_OPERATIONS {
-        return None;
-    }
     let mut homes = FxHashMap::default();
     for &id in blocks {
         let block = &function.blocks[id];
@@ -65,10 +49,7 @@ pub fn of(
                     pending.extend(&segments.predecessors[id]);
                 }
             }
-            if seen.len() > MAX_VALUES {
-                return None;
-            }
         }
     }
-    Some(live)
+    live
 }

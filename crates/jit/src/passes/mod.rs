@@ -4,6 +4,7 @@
 //! branches, [`segment`] cuts the function where threads wait, [`shape`] finds how values differ
 //! between neighbouring threads, and [`storage`] finds a place for those that outlive a block.
 
+mod budget;
 mod cfg;
 mod fold;
 pub mod handover;
@@ -19,6 +20,7 @@ pub mod stride;
 use cranelift_codegen::entity::{EntitySet, SecondaryMap};
 
 use crate::ir::{BlockId, Function, Op, Value};
+use budget::Budget;
 use handover::Handovers;
 use segment::Segments;
 use shape::Spans;
@@ -82,6 +84,8 @@ pub struct Plan {
     pub handovers: Vec<Handovers>,
     pub steering: Steering,
     pub storage: Storage,
+    /// Whether the function is so large that its code must be kept short.
+    pub is_large: bool,
 }
 
 impl Plan {
@@ -94,16 +98,15 @@ impl Plan {
         recompute::across_segments(&mut graph, &segments);
         let (homes, steering) = (graph.homes(), graph.steering());
         let carried = storage::carried(&graph, &segments, &homes, &steering);
+        let mut budget = Budget::of(&graph.function);
         let in_step = |(index, blocks): (usize, &Vec<_>)| {
             let spans = |may_speculate| {
                 Spans::of(&graph, &steering, blocks, &carried[index], may_speculate)
             };
-            match spans(true) {
+            match spans(budget.affords(&graph.function, blocks)) {
                 Some(bold) if bold.speculates => {
-                    match handover::of(&graph, &segments, &carried, index) {
-                        Some(handovers) => (Some(bold), handovers),
-                        None => (spans(false), Handovers::default()),
-                    }
+                    budget.spend(&graph.function, blocks);
+                    (Some(bold), handover::of(&graph, &segments, &carried, index))
                 }
                 plain => (plain, Handovers::default()),
             }
@@ -111,6 +114,6 @@ impl Plan {
         let (spans, handovers): (Vec<_>, _) =
             segments.blocks.iter().enumerate().map(in_step).unzip();
         let storage = Storage::of(&graph, &segments, &homes, &spans, carried);
-        Self { graph, segments, spans, handovers, steering, storage }
+        Self { graph, segments, spans, handovers, steering, storage, is_large: budget.is_large }
     }
 }

@@ -17,8 +17,14 @@ type At = (clif::Value, i32);
 impl Emitter<'_, '_> {
     pub(super) fn access_has_vector_form(&self, value: Value) -> bool {
         let node = self.node(value);
-        matches!(node.op, Op::Load(place, Order::Weak) | Op::Store(place, Order::Weak)
-            if place.region != Region::Local && self.shape(node.args()[0]).is_regular())
+        let (Op::Load(place, Order::Weak) | Op::Store(place, Order::Weak)) = node.op else {
+            return false;
+        };
+        let (shape, stored) = (self.shape(node.args()[0]), node.args().get(1).copied());
+        let dense = Shape::Stride(self.type_of(stored.unwrap_or(value)).bytes().into());
+        // Gathering and scattering take four times the code.
+        let is_short = shape == dense || shape == Shape::UNIFORM && stored.is_none();
+        place.region != Region::Local && (is_short || shape.is_regular() && !self.plan.is_large)
     }
 
     pub(super) fn vector_access(&mut self, value: Value, quad: &mut Quad) {

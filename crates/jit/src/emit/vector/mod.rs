@@ -66,7 +66,7 @@ impl Emitter<'_, '_> {
                 lost += usize::from(!self.has_vector_form(value));
             }
         }
-        gained >= 3 * lost
+        if self.plan.is_large { lost == 0 } else { gained >= 3 * lost }
     }
 
     /// Gives the mask of the predicate that is voted on.
