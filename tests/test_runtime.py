@@ -83,7 +83,7 @@ def test_the_tables_agree_with_the_headers(root, execute, major):
 @each_major
 def test_a_c_program_gets_our_runtime_despite_its_rpath(target, run_soft, route, major):
     includes = [f"-I{folder}" for folder in toolkits.INCLUDES[major]]
-    command = ["cc", "-pthread", *includes, "-Wl," + ",".join(toolkits.linking(major))]
+    command = ["cc", "-pthread", "-Wno-deprecated-declarations", *includes, "-Wl," + ",".join(toolkits.linking(major))]
     result = run_soft(toolkits.build(target, command, "calls.c"), gpus=2, route=route)
     assert result.stdout == "ok\n"
     assert result.stderr.count("cudaDestroyTextureObject is not supported (cudaErrorNotSupported)") == 1

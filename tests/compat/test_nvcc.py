@@ -47,7 +47,7 @@ def test_a_program(target, run_soft, major, name, route):
 def test_a_kernel_prints_and_asserts(target, run_soft, major, route):
     result = run_soft(toolkits.nvcc(target, major, "printing.cu"), route=route)
     assert result.stdout == "thread 0 of 1: scale 1.50\nok\n"
-    assert "Assertion `value > 0` failed" in result.stderr
+    assert "printing.cu:14: `value > 0`" in result.stderr
 
 
 def test_a_module_that_is_not_used_is_not_loaded(target, run_soft, tmp_path):

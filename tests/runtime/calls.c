@@ -205,6 +205,10 @@ static void launches(void) {
     OK(cudaFuncGetAttributes(&found.it, add));
     EXACTLY_WRITTEN(found);
     CHECK(found.it.maxThreadsPerBlock == 256 && found.it.maxDynamicSharedSizeBytes == 60000 && found.it.ptxVersion == 80);
+    enum cudaSharedMemConfig banks;
+    OK(cudaFuncSetSharedMemConfig(add, cudaSharedMemBankSizeEightByte));
+    OK(cudaDeviceGetSharedMemConfig(&banks));
+    CHECK(banks == cudaSharedMemBankSizeFourByte);
     int blocks, *data = zeroed(), amount = 2;
     OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, add, 256, 0));
     CHECK(blocks > 0);

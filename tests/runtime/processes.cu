@@ -18,6 +18,7 @@ int main() {
     CHECK(!pipe(ends));
     pid_t child = fork();
     if (child == 0) {
+        close(ends[1]);
         CHECK(read(ends[0], &handle, sizeof handle) == sizeof handle);
         OK(cudaIpcOpenMemHandle((void **)&place, handle, cudaIpcMemLazyEnablePeerAccess));
         store<<<1, 1>>>(place, 42);

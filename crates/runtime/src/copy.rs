@@ -140,14 +140,7 @@ pub fn node(
 
 pub unsafe fn volume(copy: *const cudaMemcpy3DParms, order: impl Into<Order>) -> CudaResult<()> {
     let copy = unsafe { volume_node(copy) }?;
-    let copy = &raw const copy;
-    unsafe {
-        match order.into() {
-            Order::Blocking(CUstream::PER_THREAD) => call!(cuMemcpy3D_v2_ptds(copy)),
-            Order::Blocking(_) => call!(cuMemcpy3D_v2(copy)),
-            Order::Queued(stream) => call!(cuMemcpy3DAsync_v2(copy, stream)),
-        }
-    }
+    unsafe { ordered!(order.into(), cuMemcpy3D_v2, cuMemcpy3DAsync_v2(&raw const copy)) }
 }
 
 pub unsafe fn peer_volume(
@@ -156,18 +149,12 @@ pub unsafe fn peer_volume(
 ) -> CudaResult<()> {
     let given = unsafe { ffi::get(copy) }?;
     let cudaMemcpy3DPeerParms { source, target, extent, .. } = given;
-    let mut copy =
-        describe_volume(cudaMemcpy3DParms { source, target, extent, kind: WITHIN_DEVICES })?;
-    copy.reserved0 = context::primary(given.source_device)?.0 as *mut c_void;
-    copy.reserved1 = context::primary(given.target_device)?.0 as *mut c_void;
-    let copy = &raw const copy;
-    unsafe {
-        match order.into() {
-            Order::Blocking(CUstream::PER_THREAD) => call!(cuMemcpy3DPeer_ptds(copy)),
-            Order::Blocking(_) => call!(cuMemcpy3DPeer(copy)),
-            Order::Queued(stream) => call!(cuMemcpy3DPeerAsync(copy, stream)),
-        }
-    }
+    let copy = describe_volume(cudaMemcpy3DParms { source, target, extent, kind: WITHIN_DEVICES })?;
+    // The two differ only in that the contexts are in reserved fields.
+    let mut copy: CUDA_MEMCPY3D_PEER = unsafe { std::mem::transmute(copy) };
+    copy.srcContext = context::primary(given.source_device)?;
+    copy.dstContext = context::primary(given.target_device)?;
+    unsafe { ordered!(order.into(), cuMemcpy3DPeer, cuMemcpy3DPeerAsync(&raw const copy)) }
 }
 
 /// The address of part of a variable, which a copy takes to be in `memory`.

@@ -12,6 +12,9 @@ use crate::structs::cudaFuncAttributes;
 
 /// `cudaFuncAttributeSharedMemoryMode`, the one attribute whose number is not the driver's.
 const SHARED_MEMORY_MODE: c_uint = 16;
+/// Values of `cudaSharedMemConfig`.
+const FOUR_BYTE_BANKS: c_uint = 1;
+const EIGHT_BYTE_BANKS: c_uint = 2;
 
 /// Uses a kernel. What is not a registered host function is taken for a handle, and the driver says if it is none.
 pub fn with_kernel<T>(
@@ -108,4 +111,17 @@ pub unsafe fn count_parameters(function: *const c_void, count: *mut usize) -> Cu
             Err(error) => return Err(error),
         }
     }
+}
+
+/// Every device that CUDA 12 supports has banks of a fixed size, so a choice does nothing.
+pub fn choose_banks(choice: c_uint) -> CudaResult<()> {
+    if choice <= EIGHT_BYTE_BANKS { Ok(()) } else { Err(CudaError::INVALID_VALUE) }
+}
+
+pub fn choose_banks_of(function: *const c_void, choice: c_uint) -> CudaResult<()> {
+    find(function).and_then(|_| choose_banks(choice))
+}
+
+pub unsafe fn get_banks(output: *mut c_uint) -> CudaResult<()> {
+    unsafe { ffi::put(output, FOUR_BYTE_BANKS) }
 }

@@ -55,7 +55,9 @@ pub unsafe fn allocate_volume(output: *mut cudaPitchedPtr, extent: cudaExtent) -
 }
 
 pub unsafe fn allocate_managed(output: Output, bytes: usize, flags: c_uint) -> CudaResult<()> {
-    unsafe { unless_empty(output, bytes, |_| call!(cuMemAllocManaged(output, bytes, flags))) }
+    unsafe {
+        unless_empty(output, bytes, |driver| driver.cuMemAllocManaged(output.cast(), bytes, flags))
+    }
 }
 
 pub unsafe fn allocate_pinned(output: Output, bytes: usize) -> CudaResult<()> {

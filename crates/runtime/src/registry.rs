@@ -159,7 +159,9 @@ fn locate(image: &Image, symbol: &Symbol) -> CudaResult<(*mut c_void, usize)> {
             Kind::Variable => {
                 driver()?.cuLibraryGetGlobal(to_address.cast(), to_bytes, library, name)
             }
-            Kind::Managed => call!(cuLibraryGetManaged(to_address, to_bytes, library, name)),
+            Kind::Managed => {
+                driver()?.cuLibraryGetManaged(to_address.cast(), to_bytes, library, name)
+            }
         }
     }?;
     Ok((address, bytes))
