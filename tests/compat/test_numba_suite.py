@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import toolkits
 from harness import WORKER_ROUTES
 
 RUN = (sys.executable, Path(__file__).with_name("numba_suite") / "run.py")
@@ -14,7 +15,8 @@ LEAST_PASSES = 1900
 
 @pytest.mark.parametrize("route", WORKER_ROUTES)
 def test_whole_suite(execute, gpupool, route):
-    summary = execute(*RUN, "--gpupool", gpupool, "--route", route, timeout=4 * 3600).stdout
+    flags = ("--gpupool", gpupool, "--route", route, "--nvcc", toolkits.COMPILERS[13])
+    summary = execute(*RUN, *flags, timeout=4 * 3600).stdout
     print(summary)
     assert int(re.search(r"(\d+) passed", summary)[1]) >= LEAST_PASSES
 

@@ -125,6 +125,8 @@ pub struct Reach {
     /// Where the static shared variables end.
     pub shared_bytes: u64,
     pub dynamic_shared_offset: u64,
+    /// The most that a shared variable is declared to be aligned to, up to a vector's size.
+    pub shared_alignment: u64,
     /// What every frame is aligned to.
     pub frame_alignment: u64,
     /// The local address of the arena, for a kernel that has `alloca`.
@@ -198,6 +200,8 @@ impl CallGraph {
         shared.sort_unstable();
         shared.dedup();
         let variable = |id: &VariableId| &module.variables[id.index()];
+        let shared_alignment =
+            shared.iter().map(|id| variable(id).align).fold(1, u32::max).min(16).into();
         let (dynamic, fixed): (Vec<_>, Vec<_>) =
             shared.into_iter().partition(|id| variable(id).is_dynamic_shared());
         let any = |has: fn(&References) -> bool| {
@@ -225,6 +229,7 @@ impl CallGraph {
             reserved_shared_bytes,
             shared_bytes,
             dynamic_shared_offset,
+            shared_alignment,
             frame_alignment,
             arena,
         }

@@ -16,15 +16,18 @@ pub struct Footprint {
     /// Where the static shared memory ends, and the dynamic starts.
     static_end: u64,
     dynamic_start: u64,
+    shared_alignment: u64,
 }
 
 impl Footprint {
-    /// All of a block's shared memory.
+    /// All of a block's shared memory. Compilers widen a load to the whole of an aligned vector, so
+    /// it ends where one does.
     pub(crate) fn block_bytes(self, dynamic_bytes: u32) -> u64 {
-        match dynamic_bytes {
+        let end = match dynamic_bytes {
             0 => self.static_end,
             _ => self.dynamic_start + u64::from(dynamic_bytes),
-        }
+        };
+        end.next_multiple_of(self.shared_alignment.max(1))
     }
 }
 
@@ -117,6 +120,7 @@ impl Source {
             local_bytes: local.end.try_into().unwrap_or(u32::MAX),
             static_end: reach.shared_bytes,
             dynamic_start: reach.dynamic_shared_offset,
+            shared_alignment: reach.shared_alignment,
         })
     }
 

@@ -38,7 +38,7 @@ def run_files(files, journal, options, deadline):
     environment = os.environ | {
         "GPUPOOL_TEST_JOURNAL": str(journal.path),
         "GPUPOOL_TEST_DEADLINE": str(deadline),
-        "PYTHONPATH": str(HERE),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH")))),
     }
 
     def count():

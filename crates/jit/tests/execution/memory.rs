@@ -60,7 +60,9 @@ fn dynamic_shared_memory_follows_the_static() {
         |bytes| Launch { dynamic_shared_bytes: bytes, ..Launch::new([1; 3], [40, 1, 1], &[]) };
     device.launch(&kernel, with(160)).wait().unwrap();
     assert_eq!(device.words(), [169; 40]);
-    assert_eq!(device.launch(&kernel, with(159)).fault().thread, [39, 0, 0]);
+    // It is rounded up to its alignment, and no further.
+    device.launch(&kernel, with(153)).wait().unwrap();
+    assert_eq!(device.launch(&kernel, with(152)).fault().thread, [38, 0, 0]);
 }
 
 #[test]
