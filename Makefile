@@ -10,7 +10,6 @@ NVIDIA_VENV ?= $(VENV)-nvidia
 COMPAT_VENV ?= $(VENV)-compat
 STAGE := $(or $(CARGO_TARGET_DIR),target)/stage
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
 CONDA := $(shell command -v micromamba || command -v conda)
 POCL = $(abspath $(VENV))/pocl
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
@@ -87,7 +86,7 @@ bench-kernels: $(VENV)/scripts.installed
 ifdef CONDA
 	test -d $(POCL) || $(CONDA) create --quiet --yes --prefix $(POCL) --channel conda-forge pocl-cpu=7.1
 else
-	$(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends pocl-opencl-icd
+	scripts/debian_packages.sh pocl-opencl-icd
 endif
 	$(PYTHON) scripts/stage.py --release
 	$(if $(CONDA),OCL_ICD_VENDORS=$(POCL)/etc/OpenCL/vendors) $(BIN)/python scripts/bench_kernels.py $(FLAGS)

@@ -15,6 +15,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # Hatchling loads this file by its path, so its folder is not searched.
 sys.path.insert(0, str(Path(__file__).parent))
+import notices
 import stage
 
 # The oldest Python of pyproject.toml, and the stable ABI.
@@ -24,6 +25,7 @@ SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|librt|libutil|libpthread|libgcc_s
 # The wheel's own libraries, which its fronts need.
 OWN_LIBRARY = re.compile(r"libgpupool[-\w]*\.so")
 OLDEST_GLIBC = 17
+NOTICES = "THIRD-PARTY-NOTICES.txt"
 
 
 def platform_tag(binaries: Iterable[Path]) -> str:
@@ -55,6 +57,7 @@ class WheelHook(BuildHookInterface[Any]):
         try:
             stage.build(packages, release=True)
             stage.lay_out(prefix, packages, release=True, python=prefix / "python")
+            licences = notices.gather(packages)
         except stage.BuildError as error:
             sys.exit(f"cannot build gpupool: {error}")
         build_data["shared_scripts"][str(prefix / "bin/gpupool")] = "gpupool"
@@ -63,6 +66,8 @@ class WheelHook(BuildHookInterface[Any]):
             build_data["force_include"][str(prefix / "python" / place)] = place
         build_data["pure_python"] = False
         build_data["tag"] = f"{PYTHON_TAG}-{platform_tag(path for path in prefix.rglob('*') if path.is_file())}"
+        (prefix / NOTICES).write_text(licences)
+        build_data["force_include"][str(prefix / NOTICES)] = f"gpupool/{NOTICES}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         """Run after the wheel is written."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -43,10 +44,11 @@ def profile(request):
 
 @pytest.fixture(scope="module")
 def prebuilt(target, tmp_path_factory):
-    """An environment in which cargo does nothing, and the dev build passes for its output."""
+    """An environment in which cargo builds nothing, and the dev build passes for its output."""
     folder = tmp_path_factory.mktemp("prebuilt")
     (folder / "release").symlink_to(target / "debug")
-    (folder / "cargo").symlink_to(shutil.which("true"))
+    (folder / "cargo").write_text(f'#!/bin/sh\n[ "$1" = build ] || exec {shlex.quote(shutil.which("cargo"))} "$@"\n')
+    (folder / "cargo").chmod(0o755)
     return {"CARGO_TARGET_DIR": folder, "PATH": f"{folder}:{os.environ['PATH']}"}
 
 
@@ -116,6 +118,10 @@ def test_the_wheel_holds_the_layout_the_package_and_the_licences(wheel):
     assert {"gpupool/__init__.py", "gpupool/py.typed", "gpupool/_core.pyi"} <= names
     assert [name for name in names if name.endswith(".so")] == [EXTENSION]
     assert {name.rpartition("/")[2] for name in names if "/licenses/" in name} == {"LICENSE-MIT", "LICENSE-APACHE"}
+    with zipfile.ZipFile(wheel) as contents:
+        notices = contents.read("gpupool/THIRD-PARTY-NOTICES.txt").decode()
+    assert all(text in notices for text in ("cranelift-codegen 0.", "LLVM Exceptions", "For Zstandard software"))
+    assert "proptest" not in notices
 
 
 def test_the_tag_names_the_glibc_that_the_binaries_need(wheel, execute, tmp_path):
