@@ -43,7 +43,7 @@ test-rust: build $(VENV)/tests.installed
 	GPUPOOL_TEST_CUDA_INCLUDE="$(CUDA_INCLUDE)" cargo test --locked --workspace --test headers -- --ignored
 
 test-python: build $(VENV)/tests.installed $(VENV)/toolkits/installed
-	$(BIN)/python -m pytest -m 'not release and not exhaustive and not compat and not cluster' $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n 2 -m 'not release and not exhaustive and not compat and not cluster' $(PYTEST_FLAGS)
 
 test-collectives: build $(VENV)/tests.installed
 	$(BIN)/python -m pytest tests/test_collectives.py tests/test_collective_faults.py $(PYTEST_FLAGS)

@@ -116,7 +116,7 @@ def test_the_wheel_holds_the_layout_the_package_and_the_licences(wheel):
     names = names_in(wheel)
     assert {name.partition(".data/")[2] for name in names if ".data/" in name} == FILES
     assert {"gpupool/__init__.py", "gpupool/py.typed", "gpupool/_core.pyi"} <= names
-    assert [name for name in names if name.endswith(".so")] == [EXTENSION]
+    assert [name for name in names if name.endswith(".so") and ".data/" not in name] == [EXTENSION]
     assert {name.rpartition("/")[2] for name in names if "/licenses/" in name} == {"LICENSE-MIT", "LICENSE-APACHE"}
     with zipfile.ZipFile(wheel) as contents:
         notices = contents.read("gpupool/THIRD-PARTY-NOTICES.txt").decode()
@@ -138,7 +138,7 @@ def test_the_installed_wheel_runs_the_example_and_uninstalls(wheel, venv, execut
     execute(venv / "pip", "install", "--no-index", "--no-deps", wheel)
     # The new environment borrows NumPy and Numba.
     (site,) = venv.parent.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     program = "import gpupool; print(gpupool.__version__, gpupool.to_device([1, 2, 3])[::-1].to_host())"
     output = execute(venv / "gpupool", "run", "--soft", "--", venv / "python", "-c", program, cwd=scratch).stdout
     assert f"gpupool {output}" == execute(venv / "gpupool", "--version").stdout.strip() + " [3 2 1]\n"
