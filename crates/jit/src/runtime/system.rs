@@ -18,10 +18,12 @@ use crate::{Fault, FaultKind};
 /// The most bytes of a string that a fault repeats.
 const MAX_TEXT: usize = 1024;
 
+type Print = dyn Fn(&[u8]) + Send + Sync;
+
 /// What `printf` and `malloc` work on. It outlives grids, as a context does.
 pub struct System {
     /// Is given the text of each `printf` whole, while the kernel waits.
-    pub print: Box<dyn Fn(&[u8]) + Send + Sync>,
+    pub print: Box<Print>,
     /// Without one, `malloc` gives null. See [`crate::Kernel::allocates`].
     pub heap: OnceLock<Heap>,
 }

@@ -25,7 +25,7 @@ struct Outcome {
 }
 
 fn run_with_system(declarations: &str, body: &str, threads: u32) -> Outcome {
-    let device = Device::new(HEAP + HEAP_BYTES as usize / 4);
+    let device = Device::new(HEAP + usize::try_from(HEAP_BYTES).unwrap() / 4);
     let text = Arc::new(Mutex::new(Vec::new()));
     let sink = Arc::clone(&text);
     let system = Arc::new(System {
@@ -64,7 +64,8 @@ fn print(format: &str, arguments: &[(&str, &str)], threads: u32) -> Outcome {
 #[test]
 fn printf_follows_c() {
     let (int, long, real) = (|it| ("s32", it), |it| ("s64", it), |it| ("f64", it));
-    let cases: &[(&str, &[(&str, &str)], &str)] = &[
+    type Argument<'a> = (&'a str, &'a str);
+    let cases: &[(&str, &[Argument], &str)] = &[
         ("100%% plain", &[], "100% plain"),
         ("%d %lld %u", &[int("-5"), long("-5000000000"), int("-1")], "-5 -5000000000 4294967295"),
         ("%+05d|%-4i|% d|%.3d", &[int("42"); 4], "+0042|42  | 42|042"),
@@ -114,7 +115,7 @@ fn malloc_hands_out_the_whole_heap_once_and_free_joins_it_again() {
     end.unwrap();
     assert_eq!((0..).zip(&words[..80]).filter(|(thread, word)| thread == *word).count(), 64);
     assert_eq!(words[..80].iter().filter(|word| **word == u32::MAX).count(), 16);
-    assert_eq!(words[128..134], [0, 0, 0, 0, 4 * HEAP as u32, 0]);
+    assert_eq!(words[128..134], [0, 0, 0, 0, 4 * u32::try_from(HEAP).unwrap(), 0]);
 }
 
 #[test]

@@ -93,7 +93,10 @@ pub unsafe fn cudnnBackendSetAttribute(
         ) => {
             let words = words()?.to_vec();
             return change(handle, |it| match it {
-                Descriptor::Pack(all, false) => Some(drop(all.insert(attribute, words))),
+                Descriptor::Pack(all, false) => {
+                    all.insert(attribute, words);
+                    Some(())
+                }
                 _ => None,
             });
         }

@@ -4,7 +4,6 @@
 #![expect(non_snake_case, clippy::too_many_arguments, reason = "NVIDIA's names and signatures")]
 #![expect(
     clippy::undocumented_unsafe_blocks,
-    clippy::missing_safety_doc,
     reason = "every block here follows the caller's pointers, as said above"
 )]
 

@@ -136,8 +136,8 @@ impl<T: Managed> Claim<T> {
         let element = Dtype::from_dlpack(tensor.code, tensor.bits, tensor.lanes)?;
         let ndim = usize::try_from(tensor.ndim)
             .map_err(|_| wrong_value("its number of dimensions is negative"))?;
-        // SAFETY: each of the two arrays is null or has `ndim` entries.
         let read = |array: *const i64| {
+            // SAFETY: each of the two arrays is null or has `ndim` entries.
             (!array.is_null()).then(|| unsafe { std::slice::from_raw_parts(array, ndim) })
         };
         let (address, shape) =
