@@ -56,7 +56,8 @@ fn split_counters(graph: &mut Graph, segments: &Segments, header: BlockId) {
         let blocks = &graph.function.blocks;
         let phi = blocks[header].params[index];
         let [start, next] = [before, latch].map(|from| blocks[from].end.arguments()[index]);
-        let is_index = graph.floats(start) && graph.facts[start].per_thread;
+        let is_integer = graph.function.nodes[phi].ty.is_int();
+        let is_index = is_integer && graph.floats(start) && graph.facts[start].per_thread;
         let Some(steps) = steps(graph, phi, next).filter(|_| is_index) else { continue };
         let (ty, any) = (graph.function.nodes[phi].ty, graph.facts[phi]);
         let sum = |a, b| Node::new(Op::Arithmetic(Opcode::Iadd), ty, &[a, b]);

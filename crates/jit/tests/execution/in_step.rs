@@ -76,3 +76,11 @@ fn a_loop_over_the_grid_visits_each_index_once() {
         assert!(device.words().into_iter().eq(0..1000), "{body}");
     }
 }
+
+#[test]
+fn a_float_that_a_waiting_loop_only_copies_is_no_counter() {
+    let body = "cvt.rn.f32.u32 %f0, %t; mov.u32 %r5, 3;
+        again: mov.f32 %f1, %f0; bar.sync 0; mov.f32 %f0, %f1;
+        sub.u32 %r5, %r5, 1; setp.ne.u32 %p0, %r5, 0; @%p0 bra again; cvt.rzi.u32.f32 %r9, %f0;";
+    check("", body, 70, |thread| thread);
+}
