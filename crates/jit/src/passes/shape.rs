@@ -78,6 +78,15 @@ struct Analysis<'a> {
     guards: FxHashMap<Value, Vec<Guard>>,
 }
 
+/// What a block has done before an operation. Uniform operations run ahead of all that varies.
+#[derive(Clone, Copy, Default)]
+struct Earlier {
+    /// Something that must stay ahead of any load.
+    ordered: bool,
+    /// A request such as `printf`, which a fault must not overtake.
+    requested: bool,
+}
+
 impl Spans {
     pub fn shape(&self, value: Value) -> Shape {
         self.shapes.get(&value).copied().unwrap_or(Shape::Varying)
@@ -118,7 +127,7 @@ impl Analysis<'_> {
         if self.graph.floats(value) && !self.spans.shapes.contains_key(&value) {
             let node = &self.graph.function.nodes[value];
             node.args().iter().for_each(|&arg| self.visit_floating(arg));
-            self.visit(value, false);
+            self.visit(value, Earlier::default());
         }
     }
 
@@ -130,11 +139,12 @@ impl Analysis<'_> {
         self.spans.speculates = false;
         for &id in blocks {
             let block = &function.blocks[id];
-            let mut ordered = false;
+            let mut earlier = Earlier::default();
             for &value in &block.body {
-                self.visit(value, ordered);
+                self.visit(value, earlier);
                 let op = function.nodes[value].op;
-                ordered |= op.has_effect() && !matches!(op, Op::Check { .. })
+                earlier.requested |= matches!(op, Op::Service(_));
+                earlier.ordered |= op.has_effect() && !matches!(op, Op::Check { .. })
                     || matches!(op, Op::Load(_, Order::Strong | Order::Fenced));
             }
             if block.end.condition().is_some_and(|v| self.spans.shape(v) != Shape::UNIFORM) {
@@ -197,8 +207,7 @@ impl Analysis<'_> {
         }
     }
 
-    /// `ordered` says that an earlier operation of the block must stay ahead of any load.
-    fn visit(&mut self, value: Value, ordered: bool) {
+    fn visit(&mut self, value: Value, Earlier { ordered, requested }: Earlier) {
         let node = &self.graph.function.nodes[value];
         let uniform = node.args().iter().all(|&arg| self.spans.shape(arg) == Shape::UNIFORM);
         let early = node.op.is_pure() && node.args().iter().all(|arg| self.early.contains(arg));
@@ -217,7 +226,9 @@ impl Analysis<'_> {
             {
                 Shape::UNIFORM
             }
-            Op::Check { .. } if self.spans.shape(node.args()[0]).is_regular() => Shape::UNIFORM,
+            Op::Check { .. } if !requested && self.spans.shape(node.args()[0]).is_regular() => {
+                Shape::UNIFORM
+            }
             op if !op.is_pure() => Shape::Varying,
             _ if uniform => Shape::UNIFORM,
             _ => {

@@ -233,3 +233,12 @@ fn a_relaxed_vector_is_never_seen_half_written() {
         assert_eq!(run(".global .align 16 .b8 pair[16];", &body, 2, 1), [0, 0], "{ty}");
     }
 }
+
+#[test]
+fn a_fault_does_not_overtake_what_its_thread_has_printed() {
+    let body = "mov.u64 %d0, format; call (%r9), vprintf, (%d0, %d0);
+        mul.wide.u32 %d1, %t, 4; st.global.u32 [%d1], %r9;";
+    let Outcome { end, text, .. } = run_with_system(&string("format", "here "), body, 64);
+    assert!(matches!(end, Err(Failure::Fault(fault)) if fault.kind == IllegalAddress));
+    assert!(text.starts_with("here "), "{text:?}");
+}
