@@ -49,6 +49,17 @@ int main() {
     weigh<2><<<1, 4096>>>(out);
     FAILS(cudaErrorInvalidConfiguration, cudaPeekAtLastError());
 
+    cudaStream_t stream;
+    OK(cudaStreamCreate(&stream));
+    OK(cudaSetDevice(0));
+    count<<<1, 1, 0, stream>>>();
+    FAILS(cudaErrorInvalidResourceHandle, cudaPeekAtLastError());
+    FAILS(cudaErrorInvalidDevice, cudaDeviceEnablePeerAccess(0, 0));
+    OK(cudaSetDevice(1));
+    count<<<1, 1, 0, stream>>>();
+    OK(cudaStreamSynchronize(stream));
+    CHECK(launches == 22);
+
     int grid, block;
     const char *name;
     OK(cudaOccupancyMaxPotentialBlockSize(&grid, &block, weigh<2>));

@@ -141,6 +141,25 @@ pub fn primary(device: CUdevice) -> CudaResult<CUcontext> {
     devices()?.primary(device)
 }
 
+/// Whether a stream belongs to the primary context of a device other than the current one.
+pub fn is_elsewhere(stream: CUstream) -> CudaResult<bool> {
+    let (devices, mut context) = (devices()?, CUcontext::NULL);
+    if devices.primaries.len() == 1
+        || stream.is_null()
+        || unsafe { devices.driver.cuStreamGetCtx(stream, &raw mut context) }.is_err()
+        || context == current()?
+    {
+        return Ok(false);
+    }
+    let device = devices.current_device()?;
+    Ok(devices.owner(context).is_some_and(|owner| owner != device))
+}
+
+/// The context that the current device would reach as a peer.
+pub fn of_peer(device: CUdevice) -> CudaResult<CUcontext> {
+    if device == current_device()? { Err(CudaError::INVALID_DEVICE) } else { primary(device) }
+}
+
 pub fn of_green(green: CUgreenCtx) -> CudaResult<CUcontext> {
     let mut context = CUcontext::NULL;
     unsafe { driver()?.cuCtxFromGreenCtx(&raw mut context, green) }?;

@@ -6,11 +6,11 @@ use std::ptr::null_mut;
 
 use gpupool_api::*;
 
-use crate::context;
 use crate::driver::driver;
 use crate::error::{self, Own};
 use crate::function::{self, with_kernel};
 use crate::structs::{cudaKernelNodeParams, cudaLaunchConfig_t, dim3};
+use crate::{context, registry};
 
 type Arguments = *mut *mut c_void;
 
@@ -82,10 +82,14 @@ fn fits(grid: dim3, block: dim3) -> CudaResult<bool> {
 /// The runtime tells bad dimensions from other bad values, which the driver does not.
 fn start(
     function: *const c_void,
-    (grid, block, shared_bytes): (dim3, dim3, usize),
+    (grid, block, shared_bytes, stream): Configuration,
     launch: impl FnOnce(&Driver, CUfunction, c_uint) -> CudaResult<()>,
 ) -> CudaResult<()> {
     let shared_bytes = shared_bytes.try_into().map_err(|_| CudaError::INVALID_VALUE)?;
+    // The driver would run the kernel on the stream's device, which is right only for one given by its handle.
+    if context::is_elsewhere(stream)? && registry::kernel(function)?.is_some() {
+        return Err(CudaError::INVALID_HANDLE);
+    }
     match with_kernel(function, |kernel| launch(driver()?, CUfunction(kernel.0), shared_bytes)) {
         Err(CudaError::INVALID_VALUE) if !fits(grid, block)? => {
             Err(Own::InvalidConfiguration.into())
@@ -103,7 +107,7 @@ pub unsafe fn plain(
     stream: CUstream,
 ) -> CudaResult<()> {
     let (dim3 { x, y, z }, dim3 { x: u, y: v, z: w }) = (grid, block);
-    start(function, (grid, block, shared_bytes), |driver, function, shared| unsafe {
+    start(function, (grid, block, shared_bytes, stream), |driver, function, shared| unsafe {
         driver.cuLaunchKernel(function, x, y, z, u, v, w, shared, stream, arguments, null_mut())
     })
 }
@@ -117,7 +121,7 @@ pub unsafe fn cooperative(
     stream: CUstream,
 ) -> CudaResult<()> {
     let (dim3 { x, y, z }, dim3 { x: u, y: v, z: w }) = (grid, block);
-    start(function, (grid, block, shared_bytes), |driver, function, shared| unsafe {
+    start(function, (grid, block, shared_bytes, stream), |driver, function, shared| unsafe {
         driver.cuLaunchCooperativeKernel(function, x, y, z, u, v, w, shared, stream, arguments)
     })
 }
@@ -129,8 +133,8 @@ pub unsafe fn with_attributes(
     default: CUstream,
 ) -> CudaResult<()> {
     let config = unsafe { ffi::get(config) }?;
-    let cudaLaunchConfig_t { grid, block, .. } = config;
-    start(function, (grid, block, config.shared_bytes), |driver, function, shared_bytes| {
+    let cudaLaunchConfig_t { grid, block, shared_bytes, stream, .. } = config;
+    start(function, (grid, block, shared_bytes, stream), |driver, function, shared_bytes| {
         let config = CUlaunchConfig {
             gridDimX: grid.x,
             gridDimY: grid.y,
@@ -139,7 +143,7 @@ pub unsafe fn with_attributes(
             blockDimY: block.y,
             blockDimZ: block.z,
             sharedMemBytes: shared_bytes,
-            hStream: config.stream.or(default),
+            hStream: stream.or(default),
             attrs: config.attributes,
             numAttrs: config.attribute_count,
         };
