@@ -36,6 +36,12 @@ def test_kernels_and_variables(target, run_soft, route):
 
 
 @each_worker_route
+def test_a_managed_variable_on_two_parts(target, run_soft, route):
+    result = run_soft(toolkits.nvcc(target, 13, "parts.cu"), gpus=2, route=route, flags=["--slice", "1g.10gb"])
+    assert result.stdout == "ok\n"
+
+
+@each_worker_route
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program(target, run_soft, major, name, route):
     sources, flags = PROGRAMS[name]

@@ -56,6 +56,8 @@ impl End {
 struct Owner {
     ordinal: usize,
     context: Option<Arc<Context>>,
+    /// Whether it is a managed variable, which this process and other parts write too.
+    is_mirrored: bool,
 }
 
 impl Session {
@@ -97,16 +99,19 @@ impl Session {
         match (region.home, &region.origin) {
             (Home::Host, _) => Ok(End::Pinned(region)),
             _ if is_host => Err(CudaError::INVALID_VALUE),
-            (_, Origin::Mapped { .. }) if is_open_to(context.ordinal) => {
-                Ok(End::Device(Owner { ordinal: context.ordinal, context: None }))
-            }
+            (_, Origin::Mapped { .. }) if is_open_to(context.ordinal) => Ok(End::Device(Owner {
+                ordinal: context.ordinal,
+                context: None,
+                is_mirrored: false,
+            })),
             (Home::Device(ordinal), Origin::Mapped { .. })
                 if named.is_none() || !is_open_to(ordinal) =>
             {
                 Err(CudaError::INVALID_VALUE)
             }
             (Home::Device(ordinal), _) => {
-                Ok(End::Device(Owner { ordinal, context: region.context }))
+                let is_mirrored = region.managed.is_some();
+                Ok(End::Device(Owner { ordinal, context: region.context, is_mirrored }))
             }
         }
     }
@@ -137,6 +142,10 @@ impl Session {
         owner: &Owner,
         work: impl FnOnce(&Arc<Stream>) -> CudaResult<()>,
     ) -> CudaResult<()> {
+        let work = |stream: &Arc<Stream>| match owner.is_mirrored {
+            true => self.with_mirrors(stream, || work(stream)),
+            false => work(stream),
+        };
         if owner.ordinal == stream.context.ordinal {
             return work(stream);
         }
@@ -265,7 +274,8 @@ impl Session {
         unsafe {
             match ends {
                 (End::Device(to), End::Device(from)) if to.ordinal == from.ordinal => {
-                    self.on_device(stream, to, |stream| on_node(stream, Path::WithinDevice))
+                    let owner = if from.is_mirrored { from } else { to };
+                    self.on_device(stream, owner, |stream| on_node(stream, Path::WithinDevice))
                 }
                 (End::Device(to), End::Device(from)) => {
                     let (target, source) = (
@@ -279,7 +289,9 @@ impl Session {
                             self.exchange(stream, copy, &target, &source)
                         }
                     };
-                    if [target.part, source.part].contains(&stream.context.part) {
+                    if let Some(owner) = [from, to].into_iter().find(|it| it.is_mirrored) {
+                        self.on_device(stream, owner, start)
+                    } else if [target.part, source.part].contains(&stream.context.part) {
                         start(stream)
                     } else {
                         self.on_device(stream, from, start)
