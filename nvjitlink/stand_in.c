@@ -45,6 +45,7 @@ struct link {
     uint32_t count;
     struct input *inputs, **end;
     bool is_complete;
+    int outcome;
     /* What the first way made. */
     char *image;
     size_t image_size;
@@ -201,11 +202,11 @@ static int add_file(struct link *link, int type, const char *path) {
 
 static int complete(struct link *link) {
     if (!link) return NULL_INPUT;
-    if (link->is_complete) return link->image || link->whole ? SUCCESS : INTERNAL;
+    if (link->is_complete) return link->outcome;
     link->is_complete = true;
     /* These ask for something other than an image to load. */
     bool is_partial = has_option(link, "-ptx") || has_option(link, "-r");
-    return !is_partial && link_in_driver(link) ? SUCCESS : link_whole(link);
+    return link->outcome = !is_partial && link_in_driver(link) ? SUCCESS : link_whole(link);
 }
 
 /* Writes a result's size, or the result itself, whichever pointer is given. */
