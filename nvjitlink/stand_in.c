@@ -6,6 +6,7 @@
  *    program gets as a cubin is then PTX.
  * 2. If that fails, NVIDIA's library makes the whole link with line information, which puts the PTX in the cubin. This
  *    is slower. But it needs no context, keeps LTO-IR functions that only PTX calls, and words the errors.
+ *    Of a fatbin, an object or an archive it takes only the machine code, so the driver then adds their PTX.
  *
  * This is C because importers such as cuSPARSE ask for a version node, which a Rust cdylib cannot define.
  * MAJOR is the CUDA version to stand in for.
@@ -106,7 +107,13 @@ static char *optimise(struct link *link, size_t *size) {
     return text;
 }
 
-static bool link_in_driver(struct link *link) {
+static bool is_container(const struct input *input) {
+    bool looks_so = !strncmp(input->bytes, "\x50\xed\x55\xba", 4) || !strncmp(input->bytes, "!<arch>\n", 8);
+    return input->type == INPUT_ANY ? looks_so : input->type >= INPUT_FATBIN;
+}
+
+/* Links all inputs, or the containers with a cubin that NVIDIA's library has made of all. */
+static bool link_in_driver(struct link *link, const void *cubin, size_t cubin_size) {
     int (*create)(unsigned, int *, void **, void **) = dlsym(RTLD_DEFAULT, "cuLinkCreate_v2");
     int (*add)(void *, int, const void *, size_t, const char *, unsigned, int *, void **) =
         dlsym(RTLD_DEFAULT, "cuLinkAddData_v2");
@@ -116,8 +123,9 @@ static bool link_in_driver(struct link *link) {
     void *values[] = {link->log, (void *)LOG_BYTES}, *state, *image;
     if (!create || !add || !complete || !destroy || create(2, options, values, &state)) return false;
 
-    bool is_well = true, is_optimised = false;
+    bool is_well = !cubin || !add(state, JIT_CUBIN, cubin, cubin_size, "linked", 0, NULL, NULL), is_optimised = false;
     for (const struct input *input = link->inputs; input && is_well; input = input->next) {
+        if (cubin && !is_container(input)) continue;
         if (!is_ltoir(input)) {
             int type = driver_type(input);
             is_well = type != JIT_NONE && !add(state, type, input->bytes, input->size, input->name, 0, NULL, NULL);
@@ -144,6 +152,16 @@ static int link_whole(struct link *link) {
                  "and inputs that hold PTX\n", MAJOR);
     }
     return INTERNAL;
+}
+
+/* If this fails, as it does where the cubin has their PTX already, the cubin stands. */
+static void add_containers(struct link *link) {
+    const struct input *input = link->inputs;
+    while (input && !is_container(input)) input = input->next;
+    size_t size = 0;
+    void *cubin = input && !nvidia()->size[CUBIN](link->whole, &size) ? malloc(size) : NULL;
+    if (cubin && !nvidia()->get[CUBIN](link->whole, cubin)) link_in_driver(link, cubin, size);
+    free(cubin);
 }
 
 static int destroy(struct link **handle) {
@@ -206,7 +224,10 @@ static int complete(struct link *link) {
     link->is_complete = true;
     /* These ask for something other than an image to load. */
     bool is_partial = has_option(link, "-ptx") || has_option(link, "-r");
-    return link->outcome = !is_partial && link_in_driver(link) ? SUCCESS : link_whole(link);
+    if (!is_partial && link_in_driver(link, NULL, 0)) return link->outcome = SUCCESS;
+    link->outcome = link_whole(link);
+    if (!is_partial && !link->outcome) add_containers(link);
+    return link->outcome;
 }
 
 /* Writes a result's size, or the result itself, whichever pointer is given. */
