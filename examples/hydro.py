@@ -131,7 +131,7 @@ class Overlapped(Stepper):
         self.domain = domain = gpupool.Domain(start.density.shape, parts=(count, 1))
         self.fields = {name: gpupool.DistributedArray(domain, halo=HALO) for name in STATE + SCRATCH}
         for name, field in zip(STATE, padded(start), strict=True):
-            self.fields[name].from_host(field, boundary=True)
+            self.fields[name].copy_from_host(field, boundary=True)
         self.share_halos = gpupool.HaloExchange(*(self.fields[name] for name in STATE))
 
         # A ring with a cell for each tile, and a halo that reaches all the way round, shows each tile every speed.

@@ -108,7 +108,7 @@ class Ordered(Stepper):
         self.grids = [gpupool.DistributedArray(self.domain, halo=1) for _ in range(2)]
         self.exchanges = [gpupool.HaloExchange(grid) for grid in self.grids]
         for grid, exchange in zip(self.grids, self.exchanges, strict=True):
-            grid.from_host(start, boundary=True)
+            grid.copy_from_host(start, boundary=True)
             exchange()
         # pairs[old] has the new and the old patch of each tile.
         self.pairs = [list(zip(self.grids[1 - old].patches, self.grids[old].patches, strict=True)) for old in (0, 1)]

@@ -7,6 +7,7 @@ status is 1 if results differ, or if an example's best form has less than 95% of
 
 import argparse
 import contextlib
+import gc
 import json
 import math
 import os
@@ -103,6 +104,8 @@ def build_twin(name: str, folder: Path) -> Path:
 def run_python(example: Example, form: str, batches: int) -> tuple[float, float, Any]:
     """The seconds that `batches` take after a first one, the number that ends the last, and the result."""
     solver = example.forms[form]()
+    # Earlier runners' arrays must not be freed in this one's time.
+    gc.collect()
     for batch in range(batches + 1):
         if batch == 1:
             began = time.perf_counter()
@@ -126,9 +129,9 @@ def run_twin(example: Example, twin: Path, mode: str, batches: int) -> tuple[flo
     return seconds, number, example.trim(fields)
 
 
-def race(example: Example, twin: Path, rounds: int, batches: int) -> dict[str, float]:
-    """Each runner's best time for a step, in µs. They take turns, and all must give the first one's result."""
-    best: dict[str, float] = {}
+def race(example: Example, twin: Path, rounds: int, batches: int) -> dict[str, list[float]]:
+    """Each runner's µs for a step in each round. They take turns, and all must give the first one's result."""
+    times: dict[str, list[float]] = {}
     first = None
     for runner in [*example.forms, *TWINS] * rounds:
         if runner in TWINS:
@@ -140,15 +143,23 @@ def race(example: Example, twin: Path, rounds: int, batches: int) -> dict[str, f
         first = first or (number, fields)
         if not math.isclose(number, first[0], rel_tol=1e-12) or fields != first[1]:
             sys.exit(f"MISMATCH: {example.name}: the results of `{runner}` and `naive` differ")
-        best[runner] = min(best.get(runner, math.inf), seconds / (batches * example.batch) * 1e6)
-    return best
+        times.setdefault(runner, []).append(seconds / (batches * example.batch) * 1e6)
+    return times
+
+
+def summary(times: dict[str, list[float]]) -> dict[str, dict[str, float]]:
+    """Medians over the rounds. A machine's speed drifts, so a share compares times of one round."""
+    steps = {runner: float(np.median(each)) for runner, each in times.items()}
+    fastest = times[min(TWINS, key=steps.__getitem__)]
+    shares = {runner: float(np.median(np.divide(fastest, each))) for runner, each in times.items()}
+    return {"step_us": steps, "share": shares}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--example", choices=("jacobi", "hydro"), action="append", help="race this one (default: both)")
     parser.add_argument("--kernels", choices=("real", "timed"), action="append", help="use these (default: both)")
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each runner (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=21, help="turns for each runner (default: %(default)s)")
     parser.add_argument("--check", action="store_true", help="only compare results, on a few steps of small grids")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args()
@@ -174,17 +185,13 @@ def main() -> int:
                 make, shape, batch = sizes[name, kind]
                 example = make((9 * gpus + 1, 13), 4) if args.check else make(shape, batch)
                 with timed_kernels(example.module) if kind == "timed" else contextlib.nullcontext():
-                    steps = race(example, twin, *((1, 2) if args.check else (args.rounds, 4)))
-                fastest = min(steps[runner] for runner in TWINS)
-                shares = {runner: fastest / step for runner, step in steps.items()}
-                races.append(
-                    {"example": name, "kernels": kind, "shape": example.shape, "step_us": steps, "share": shares}
-                )
+                    times = race(example, twin, *((1, 2) if args.check else (args.rounds, 4)))
+                races.append({"example": name, "kernels": kind, "shape": example.shape, **summary(times)})
 
     if args.json:
         print(json.dumps({"format_version": 1, "devices": [gpu.name for gpu in cuda.gpus], "races": races}))
     elif not args.check:
-        print(f"{gpus} x {cuda.gpus[0].name}: µs for a step, and the share of the faster twin's speed")
+        print(f"{gpus} x {cuda.gpus[0].name}: median µs for a step, and share of the faster twin's speed")
         for found in races:
             print(f"\n{found['example']}, {found['kernels']} kernels, {found['shape'][0]} x {found['shape'][1]} cells")
             for runner, step in found["step_us"].items():

@@ -1,12 +1,14 @@
 """Distributed arrays and their halo exchange, against a padded NumPy array."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpupool import _geometry as geometry
 from halos.cases import random_grid, random_halo, random_values, window
+from pools import Pool
 
 
 def random_layouts(count):
@@ -82,6 +84,19 @@ def test_exchanges_match_numpy(root, run_soft, route, cases, processes):
     command = (sys.executable, root / "tests/halos/exchanges.py", cases, processes)
     result = run_soft(*command, gpus=4, route=route, env={"GPUPOOL_SOFT_SETTINGS": "peer_link=10000000"})
     assert f"OK: {cases} cases" in result.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [0, 4])
+def test_exchanges_match_numpy_across_nodes_and_under_mpi(root, gpupool, execute, tmp_path, ranks):
+    command = (sys.executable, root / "tests/halos/exchanges.py", 24)
+    if ranks:
+        command = (Path(sys.executable).with_name("mpiexec"), "-n", ranks, *command, "mpi")
+    with Pool(gpupool, tmp_path) as pool:
+        for name in "ab":
+            pool.add_node(name, "--soft", 2)
+        result = execute(*pool.run("--gpus", 4, "--route", "tcp"), *command, timeout=300)
+    assert result.stdout.count("OK: 24 cases") == max(ranks, 1)
 
 
 @pytest.mark.parametrize("flags", [(), pytest.param(("--numba",), marks=pytest.mark.exhaustive)])

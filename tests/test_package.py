@@ -11,6 +11,7 @@ import pytest
 CASES = Path(__file__).with_name("package")
 MPI_PROGRAM = (Path(sys.executable).with_name("mpiexec"), "-n", 2, sys.executable, CASES / "with_mpi.py")
 ADVICE = "gpupool.Communicator.from_mpi"
+AS_A_RANK = {"PMI_RANK": 0}
 
 
 @pytest.mark.parametrize("route", ["shm", *(pytest.param(r, marks=pytest.mark.exhaustive) for r in ("direct", "tcp"))])
@@ -78,7 +79,46 @@ def test_a_device_buffer_given_to_mpi_gets_advice(run_soft, size):
 @pytest.mark.parametrize("handler", [(), ("-X", "faulthandler")])
 def test_other_segmentation_faults_take_their_course(run_soft, crash, handler):
     program = f"import ctypes, os, signal; assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0; {crash}"
-    result = run_soft(sys.executable, *handler, "-c", program, route="shm", check=False)
+    result = run_soft(sys.executable, *handler, "-c", program, route="shm", env=AS_A_RANK, check=False)
     assert result.returncode in (-signal.SIGSEGV, 128 + signal.SIGSEGV)
     assert ("Fatal Python error" in result.stderr) == bool(handler)
     assert ADVICE not in result.stderr
+
+
+def test_a_program_that_handles_its_own_faults_is_unharmed(execute, run_soft, tmp_path):
+    execute("cc", "-w", "-o", tmp_path / "faults", CASES / "own_faults.c", "-ldl")
+    script = 'for when in before after; do for stack in own spare; do "$0" $when $stack || exit; done; done'
+    assert ADVICE not in run_soft("sh", "-c", script, tmp_path / "faults", route="shm", env=AS_A_RANK).stderr
+
+
+def test_only_a_process_of_mpi_gets_a_handler(run_soft):
+    program = """
+import ctypes, os, signal, sys
+if sys.argv[1] == "mpi":
+    import mpi4py
+    mpi4py.rc.initialize = False
+    import mpi4py.MPI
+assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+[caught] = [line.split()[1] for line in open("/proc/self/status") if line.startswith("SigCgt")]
+print(int(caught, 16) >> (signal.SIGSEGV - 1) & 1)
+"""
+    result = run_soft("sh", "-c", '"$0" -c "$1" plain && "$0" -c "$1" mpi', sys.executable, program, route="shm")
+    assert result.stdout.split() == ["0", "1"]
+
+
+@pytest.mark.exhaustive
+def test_work_goes_on_long_after_an_interrupted_wait(run_soft):
+    program = """
+import os, signal, threading, time
+import gpupool, pytest
+from kit import held
+stream, view = gpupool.Stream(), gpupool.zeros(2)
+with held(stream):
+    threading.Timer(0.1, os.killpg, (0, signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        view.to_host(stream)
+    # A wait that could not answer would have been ended, with the process's use of its devices, after 3 s.
+    time.sleep(4.5)
+assert view.to_host(stream).tolist() == [0, 0]
+"""
+    run_soft(sys.executable, "-c", program, route="shm", cwd=CASES)

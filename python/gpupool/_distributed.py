@@ -196,12 +196,12 @@ class DistributedArray:
         padded = geometry.grow(geometry.owned(self._domain._layout, patch.tile.rank), self._halo)
         return patch.padded[geometry.slices(geometry.relative(cells, padded))]
 
-    def from_host(self, array: ArrayLike, *, boundary: bool = False) -> None:
+    def copy_from_host(self, array: ArrayLike, *, boundary: bool = False) -> None:
         """Set this process's tiles from the whole grid, which has the boundary cells too if `boundary` is set.
 
         Halos are left to the next exchange.
         """
-        source = np.asarray(array)
+        source, is_typed = np.asanyarray(array), hasattr(array, "dtype")
         whole, held = self._on_host(boundary)
         if source.shape != geometry.extents(whole):
             kind = "with" if boundary else "without"
@@ -211,7 +211,7 @@ class DistributedArray:
         for patch in self._patches:
             cells = held[patch.tile.rank]
             part = source[geometry.slices(geometry.relative(cells, whole))]
-            self._view(patch, cells).from_host(part, patch.tile.stream)
+            self._view(patch, cells).copy_from_host(part if is_typed else part.tolist(), patch.tile.stream)
 
     def to_host(self, *, boundary: bool = False) -> NDArray[Any]:
         """Wait for the tiles' streams, and give the whole grid. Across processes, every rank must call this."""

@@ -14,7 +14,18 @@ from typing import Any
 import numpy as np
 
 from gpupool import _geometry as geometry
-from gpupool._core import BoundKernel, Communicator, Event, Stream, View, bind_copy, empty, group
+from gpupool._core import (
+    BoundCopy,
+    BoundKernel,
+    Communicator,
+    Event,
+    Stream,
+    View,
+    _refuse_in_group,
+    bind_copy,
+    empty,
+    group,
+)
 from gpupool._distributed import DistributedArray, Tile
 
 # A message goes to or from one rank, and holds that rank's pieces of every field of one type.
@@ -117,18 +128,23 @@ class HaloExchange:
         routes, comm = _routes(fields), fields[0].domain._comm
         self._in_line = [_Push(route, route.tile.stream, comm) for route in routes]
         self._beside = [_Push(route, route.tile.halo_stream, comm) for route in routes]
-        self._halo_streams = {push.stream.handle for push in self._beside}
+        self._halo_streams = {push.stream for push in self._beside}
         self._overlapping = False
 
-    def _start(self, pushes: list[_Push]) -> None:
+    def _check_startable(self) -> None:
+        # An outer group would hold the receives back until after their unpacking.
+        _refuse_in_group("an exchange")
         if self._overlapping:
             raise RuntimeError("this exchange is already under way, in a `with exchange.overlap()` block")
+
+    def _start(self, pushes: list[_Push]) -> None:
         for push in pushes:
             push.ready.record(push.stream)
         for push in pushes:
             push.queue()
 
     def __call__(self) -> None:
+        self._check_startable()
         self._start(self._in_line)
         for push in self._in_line:
             push.home.wait(*push.after)
@@ -140,8 +156,11 @@ class HaloExchange:
         That work must not write the fields' rims or boundary cells, nor touch their halos. Each of `first` is called
         to queue work on a halo stream, ahead of the copies: usually a bound kernel that computes part of a rim.
         """
+        self._check_startable()
         for index, work in enumerate(first):
-            if isinstance(work, BoundKernel) and work.stream.handle not in self._halo_streams:
+            if not callable(work):
+                raise TypeError(f"first[{index}] must be callable, not {type(work).__name__}")
+            if isinstance(work, BoundKernel | BoundCopy) and work.stream not in self._halo_streams:
                 raise ValueError(f"first[{index}] must be bound to a tile's halo_stream, or the copies would not wait")
         for push in self._beside:
             push.stream.wait(push.home)

@@ -1,9 +1,10 @@
-"""Exchange the halos of random arrays and compare them with NumPy: `exchanges.py CASES [PROCESSES]`.
+"""Exchange the halos of random arrays and compare them with NumPy: `exchanges.py CASES [PROCESSES | mpi]`.
 
 The last device has no tile. Copies to it hold a stream back, if the links between devices are slow.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import sys
 
@@ -66,7 +67,7 @@ def check(seed, comm, streams, ballast):
     rounds, expected = [], []
     for field in fields:
         values, _ = random_values(random, shape, periodic, field.halo, field.dtype)
-        field.from_host(values, boundary=True)
+        field.copy_from_host(values, boundary=True)
         cells = inside(values, [0 if wraps else width for wraps, width in zip(periodic, field.halo, strict=True)])
         for index in range(ROUNDS):
             cells[...] = random.integers(1, 250, shape)
@@ -99,9 +100,10 @@ def check(seed, comm, streams, ballast):
     np.testing.assert_array_equal(fields[-1].to_host(), cells, case)
 
 
-def check_all(cases, *member):
+def check_all(cases, join=None, rank=0):
+    """`join` makes this rank's communicator on a device."""
     devices = gpupool.device_count() - 1
-    with gpupool.Communicator(*member, member[1] % devices) if member else contextlib.nullcontext() as comm:
+    with join(rank % devices) if join else contextlib.nullcontext() as comm:
         places = [comm.device] if comm else [index % devices for index in range(8)]
         streams = [gpupool.Stream(device) for device in places]
         ballast = {place: [gpupool.zeros(1 << 15, device=end) for end in (devices, place)] for place in set(places)}
@@ -109,14 +111,22 @@ def check_all(cases, *member):
             check(seed, comm, streams, ballast)
 
 
+def check_as_rank(cases, name, rank, size):
+    check_all(cases, functools.partial(gpupool.Communicator, name, rank, size), rank)
+
+
 if __name__ == "__main__":
-    cases, size = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
-    if size:
+    cases, processes = int(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "0"
+    if processes == "mpi":
+        from mpi4py.MPI import COMM_WORLD
+
+        check_all(cases, functools.partial(gpupool.Communicator.from_mpi, COMM_WORLD), COMM_WORLD.rank)
+    elif size := int(processes):
         name, spawn = gpupool.Communicator.unique_id(), multiprocessing.get_context("spawn")
-        others = [spawn.Process(target=check_all, args=(cases, name, rank, size)) for rank in range(1, size)]
+        others = [spawn.Process(target=check_as_rank, args=(cases, name, rank, size)) for rank in range(1, size)]
         for process in others:
             process.start()
-        check_all(cases, name, 0, size)
+        check_as_rank(cases, name, 0, size)
         for process in others:
             process.join()
         assert [process.exitcode for process in others] == [0] * len(others)

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpupool import DistributedArray, Domain, HaloExchange, Stream, bind
+from gpupool import DistributedArray, Domain, HaloExchange, Stream, bind, bind_copy
 
 domain = Domain((5, 4), periodic=(True, False))
 assert (domain.parts, [stream.device for stream in domain.streams]) == ((2, 1), [0, 1])
@@ -37,18 +37,24 @@ for kind, words, mistake in [
     (TypeError, "domain must be", lambda: DistributedArray((4, 4))),
     (ValueError, "halo must be at least 0", lambda: DistributedArray(domain, halo=-1)),
     (ValueError, "halo is .* 2 axes", lambda: DistributedArray(domain, halo=(1, 1, 1))),
-    (ValueError, r"array has shape \(5, 4\), but .* \(5, 6\)", lambda: field.from_host(np.ones((5, 4)), boundary=True)),
+    (
+        ValueError,
+        r"array has shape \(5, 4\), but .* \(5, 6\)",
+        lambda: field.copy_from_host(np.ones((5, 4)), boundary=True),
+    ),
     (TypeError, "at least one field", HaloExchange),
     (TypeError, "field 1 must be", lambda: HaloExchange(field, field.patches[0].padded)),
     (ValueError, "field 1 has another domain", lambda: HaloExchange(field, DistributedArray(Domain((5, 4))))),
     (ValueError, "over 4096 copies", lambda: HaloExchange(DistributedArray(Domain(2, periodic=True), halo=10**5))),
     (RuntimeError, "already under way", nest),
+    (TypeError, r"first\[0\] must be callable", exchange.overlap([]).__enter__),
+    (ValueError, "bound to a tile's halo_stream", exchange.overlap(bind_copy([], domain.streams[0])).__enter__),
 ]:
     with pytest.raises(kind, match=words):
         mistake()
 
 values = np.arange(20.0).reshape(5, 4)
-field.from_host(values)
+field.copy_from_host(values.astype(int).tolist())
 exchange()
 last = field.patches[1]
 np.testing.assert_array_equal(last.padded.to_host(last.tile.stream), np.pad(values[[2, 3, 4, 0]], ((0, 0), (1, 1))))

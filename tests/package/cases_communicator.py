@@ -111,9 +111,25 @@ def test_errors_name_the_argument(ranks, monkeypatch):
     np.testing.assert_array_equal(results(ranks, (3, 2), gpupool.Communicator.all_reduce)[0], sum(INPUTS))
 
 
+def test_what_would_run_ahead_of_a_group_is_refused_in_it():
+    field = gpupool.DistributedArray(gpupool.Domain(4))
+    for call in (field.to_host, gpupool.HaloExchange(field), gpupool.capture(gpupool.Stream()).__enter__):
+        with refused(RuntimeError, "cannot be inside `with gpupool.group"), gpupool.group():
+            call()
+
+
 def test_a_closed_communicator_says_so():
     with gpupool.Communicator(gpupool.Communicator.unique_id(), 0, 1, device=1) as comm:
         comm.all_reduce(view := gpupool.to_device([2.0], 1))
     assert view.to_host() == 2
     with refused(gpupool.CommunicatorError, "closed"):
         comm.all_reduce(view)
+
+
+def test_a_graph_does_not_run_on_an_aborted_communicator():
+    [comm], stream, view = gpupool.Communicator.local([0]), gpupool.Stream(), gpupool.zeros(2)
+    with gpupool.capture(stream) as graph:
+        comm.all_reduce(view, stream=stream)
+    comm.abort()
+    with refused(gpupool.CommunicatorError, "closed"):
+        graph()

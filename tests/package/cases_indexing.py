@@ -98,7 +98,7 @@ def test_copies_and_fills_change_what_numpy_changes(dtype):
                 to(views[i]).fill(value, own)
             elif number % 5 == 1:
                 to(hosts[i])[...] = values = source(hosts[j]).copy(order="F")
-                to(views[i]).from_host(values, own)
+                to(views[i]).copy_from_host(values, own)
             else:
                 to(hosts[i])[...] = source(hosts[j]).copy()
                 gpupool.copy(to(views[i]), source(views[j]), stream)

@@ -63,6 +63,20 @@ def test_scalars_change_and_buffers_swap_on_either_device():
         assert (len(launch), launch[-1], launch.stream.handle) == (3, 0.5, stream.handle)
 
 
+def test_each_call_of_a_launch_is_known_to_the_arrays_that_it_has_then():
+    first, second = gpupool.zeros((1, 1)), gpupool.zeros((1, 1))
+    launch = gpupool.bind(add, 1, 1, (first, first, 1), gpupool.Stream())
+    for view in (first, first, second, second):
+        if launch[0] is not view:
+            launch[0] = view
+        with held(launch.stream):
+            launch()
+            assert view.__cuda_array_interface__["stream"] is not None
+        launch.stream.synchronize()
+        # This makes the array forget the stream.
+        view.to_host()
+
+
 def test_every_kind_of_scalar_arrives():
     out, ten = gpupool.zeros(6, "c16"), gpupool.to_device(10.0)
     launch = gpupool.bind(

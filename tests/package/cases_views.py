@@ -63,6 +63,36 @@ def test_an_owner_outlives_its_views_and_their_queued_work():
     del others
 
 
+def test_arrays_do_not_use_up_streams():
+    """A process has at most 4,096 through a worker."""
+    stream, arrays = gpupool.Stream(), [gpupool.zeros(1) for _ in range(4200)]
+    with held(stream):
+        for array in arrays[:100]:
+            array.fill(0, stream)
+        named = {array.__cuda_array_interface__["stream"] for array in arrays[:100]}
+        assert len(named) <= 32
+        assert not any(gpupool.as_stream(Handle(handle)).query() for handle in named)
+    stream.synchronize()
+
+
+@pytest.mark.parametrize("copy", [gpupool.copy, lambda *pair: gpupool.bind_copy([pair])()])
+def test_a_copy_with_no_stream_is_ordered_with_both_default_streams(copy):
+    load_kernels()
+    target, source, stream = gpupool.zeros(4), gpupool.zeros(4, device=1), gpupool.Stream(1)
+    with held(stream):
+        source.fill(1)
+        copy(target, source)
+        source.fill(2)
+        assert not gpupool.as_stream(None, 0).query()
+    assert target.to_host().tolist() == [1] * 4
+
+
+def test_streams_are_equal_if_they_are_one_stream():
+    stream = gpupool.Stream(1)
+    assert {stream} == {gpupool.as_stream(Handle(stream.handle)), gpupool.bind_copy([], stream).stream}
+    assert len({stream, gpupool.Stream(1), gpupool.as_stream(None, 0), gpupool.as_stream(None, 1)}) == 4
+
+
 def test_dropping_an_idle_array_does_not_wait_for_the_device():
     view, stream = gpupool.empty(8), gpupool.Stream()
     with held(stream):
@@ -100,7 +130,7 @@ WAITS = {
     "stream": lambda stream, event, view: stream.synchronize(),
     "event": lambda stream, event, view: event.synchronize(),
     "download": lambda stream, event, view: view.to_host(stream),
-    "upload": lambda stream, event, view: view.from_host(np.ones(2)),
+    "upload": lambda stream, event, view: view.copy_from_host(np.ones(2)),
 }
 
 
@@ -180,8 +210,13 @@ def test_errors_name_the_argument():
         (ValueError, "stream: it is of device 1, but the view", lambda: view.fill(0, gpupool.Stream(1))),
         (TypeError, "value: expected a scalar for float64, not complex", lambda: view.fill(1j)),
         (OverflowError, "value: 256 does not fit in uint8", lambda: gpupool.empty(1, "u1").fill(256)),
-        (TypeError, "array: its dtype is float32", lambda: view.from_host(host.astype("f4"))),
-        (ValueError, r"array: its shape is \(3,\)", lambda: view.from_host([1, 2, 3])),
+        (TypeError, "array: its dtype is float32", lambda: view.copy_from_host(host.astype("f4"))),
+        (ValueError, r"array: its shape is \(3,\)", lambda: view.copy_from_host([1, 2, 3])),
+        (TypeError, r"use view\[index\].fill", lambda: view.__setitem__(0, 1)),
+        (TypeError, "to_host.. to compare", lambda: view[0, 0] == 0),
+        (TypeError, "to_host.. to compare", lambda: 0 in view[0]),
+        (TypeError, "array: masked", lambda: gpupool.to_device(np.ma.array([1.0], mask=[True]))),
+        (TypeError, "array: its dtype is float64", lambda: gpupool.empty(2, "i4").copy_from_host([1, 2.5])),
         (TypeError, "array: it is a device array", lambda: gpupool.to_device(view)),
         (TypeError, "dtype: the dtype object is not supported", lambda: gpupool.empty(1, object)),
         (TypeError, "dtype: the dtype >f4 is not supported", lambda: gpupool.empty(1, ">f4")),

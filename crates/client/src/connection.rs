@@ -16,6 +16,7 @@ use gpupool_wire::{Closer, Link, LinkError, Receiver};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
+use crate::deputy;
 use crate::handles::mint;
 use crate::observer::{self, Awaited};
 use crate::outbox::Outbox;
@@ -229,7 +230,7 @@ impl Part {
             }
             if is_program && started.elapsed() > next_look {
                 next_look += interrupt::PERIOD;
-                if interrupt::is_overdue(started) {
+                if interrupt::is_overdue(started) && deputy::holds_up_program() {
                     drop(turn);
                     return Err(self.session().lose(interrupt::CAUSE));
                 }

@@ -16,6 +16,7 @@ mod code;
 mod connection;
 mod context;
 mod crossing;
+mod deputy;
 mod device;
 mod event;
 mod finder;

@@ -12,22 +12,29 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::communicator::Rank;
+use crate::communicator::group::refuse_in_group;
 use crate::device::{Context, cuda, try_cuda};
 use crate::error::{Blame, wrong_value};
 use crate::event::Marker;
-use crate::memory::{self, Memory};
+use crate::memory::{self, Acquaintance, Memory};
 use crate::stream::Queue;
 
 /// What a graph's nodes use, by address. The driver keeps none of it alive.
 #[derive(Default)]
 pub struct Kept {
     memories: HashMap<usize, Arc<Memory>>,
+    ranks: HashMap<usize, Arc<Rank>>,
     others: HashMap<usize, Arc<dyn Any + Send + Sync>>,
 }
 
 impl Kept {
     pub fn add_memory(&mut self, memory: &Arc<Memory>) {
         self.memories.entry(Arc::as_ptr(memory).addr()).or_insert_with(|| memory.clone());
+    }
+
+    pub fn add_rank(&mut self, rank: &Arc<Rank>) {
+        self.ranks.entry(Arc::as_ptr(rank).addr()).or_insert_with(|| rank.clone());
     }
 
     pub fn add(&mut self, other: &Arc<impl Any + Send + Sync>) {
@@ -177,6 +184,7 @@ impl Graph {
                 "a graph is captured once; call capture() for another",
             ));
         }
+        refuse_in_group("a capture")?;
         if this.others.iter().chain([&this.origin]).any(|queue| queue.is_captured()) {
             return Err(PyRuntimeError::new_err("one of the streams is already being captured"));
         }
@@ -218,11 +226,17 @@ impl Graph {
         if times < 0 {
             return Err(wrong_value(format!("times: {times} is negative")));
         }
-        keep(&self.origin, |kept| kept.add(executable));
+        // An abort frees what the graph's collectives use.
+        executable.kept.ranks.values().try_for_each(|rank| rank.handle().map(drop))?;
+        keep(&self.origin, |kept| {
+            kept.add(executable);
+            executable.kept.ranks.values().for_each(|rank| kept.add_rank(rank));
+        });
         py.detach(|| self.join())?;
         let launch = || cuda!(cuGraphLaunch(executable.handle, self.origin.handle));
+        let acquaintance = Acquaintance::default();
         let launched = (0..times).try_for_each(|_| {
-            self.origin.submit(py, executable.kept.memories.values(), launch)?;
+            self.origin.resubmit(py, &acquaintance, executable.kept.memories.values(), launch)?;
             py.check_signals()
         });
         launched.and(py.detach(|| self.fork()))

@@ -26,7 +26,7 @@ mod _core {
     use crate::{
         bind::{BoundKernel, bind},
         communicator::Communicator,
-        communicator::group::{Group, group},
+        communicator::group::{Group, group, refuse_in_group},
         copy::{BoundCopy, bind_copy, copy},
         device::device_count,
         error::{CommunicatorError, CudaError},

@@ -4,7 +4,8 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use gpupool_api::*;
 use parking_lot::Mutex;
@@ -31,8 +32,6 @@ pub struct Memory {
     pub is_managed: bool,
     owner: Option<Owner>,
     order: Mutex<Order>,
-    /// The stream that the CUDA Array Interface names, which must live as long as the memory.
-    outlet: OnceLock<Arc<Queue>>,
 }
 
 #[derive(Default)]
@@ -43,15 +42,39 @@ struct Order {
     users: Vec<Arc<Queue>>,
 }
 
+/// Goes up whenever a memory forgets a stream. It changes, and is read, only under the GIL.
+static ERA: AtomicU64 = AtomicU64::new(1);
+
+/// Lets work that is queued again and again, on one stream and with the same memories, skip [`Memory::use_on`].
+#[derive(Default)]
+pub struct Acquaintance {
+    /// The era in which each of the memories had the stream as a user.
+    era: AtomicU64,
+}
+
+impl Acquaintance {
+    #[inline]
+    pub fn renew<'a>(
+        &self,
+        queue: &Arc<Queue>,
+        memories: impl IntoIterator<Item = &'a Arc<Memory>>,
+    ) -> PyResult<()> {
+        let era = ERA.load(Ordering::Relaxed);
+        if self.era.load(Ordering::Relaxed) == era && !graph::is_any_open() {
+            return Ok(());
+        }
+        let mut is_known = true;
+        for memory in memories {
+            is_known &= memory.use_on(queue)?;
+        }
+        self.era.store(if is_known { era } else { 0 }, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
 impl Memory {
     pub fn new(context: Context, is_managed: bool, owner: Owner) -> Arc<Self> {
-        Arc::new(Self {
-            context,
-            is_managed,
-            owner: Some(owner),
-            order: Mutex::default(),
-            outlet: OnceLock::new(),
-        })
+        Arc::new(Self { context, is_managed, owner: Some(owner), order: Mutex::default() })
     }
 
     /// New memory, and its address.
@@ -81,35 +104,37 @@ impl Memory {
     pub fn produced_by(&self, producer: &Queue) -> PyResult<()> {
         // What is being captured has not run, and is ordered by the capture's own edges.
         if !producer.is_captured() {
-            self.order.lock().ready = Some(Marker::after(producer)?.into());
+            let (ready, mut order) = (Marker::after(producer)?, self.order.lock());
+            order.ready = Some(ready.into());
+            // The event stands for that work, so an array does not keep a stream of its own alive.
+            order.users.retain(|user| **user != *producer);
         }
         Ok(())
     }
 
-    /// Prepares `queue` for work on this memory.
-    #[inline]
-    pub fn use_on(self: &Arc<Self>, queue: &Arc<Queue>) -> PyResult<()> {
-        if graph::keep(queue, |kept| kept.add_memory(self))
-            || self.order.lock().users.contains(queue)
-        {
-            return Ok(());
+    /// Prepares `queue` for work on this memory, and says whether it is now a user. One that is being captured is not.
+    fn use_on(self: &Arc<Self>, queue: &Arc<Queue>) -> PyResult<bool> {
+        if graph::keep(queue, |kept| kept.add_memory(self)) {
+            return Ok(false);
         }
-        self.add_user(queue)
+        let is_user = self.order.lock().users.contains(queue);
+        Ok(is_user || self.add_user(queue)?)
     }
 
     #[cold]
-    fn add_user(&self, queue: &Arc<Queue>) -> PyResult<()> {
+    fn add_user(&self, queue: &Arc<Queue>) -> PyResult<bool> {
         if self.order.lock().users.len() >= REMEMBERED_STREAMS {
             self.unfinished();
         }
         let ready = self.order.lock().ready.clone();
         if queue.is_captured() {
             // Another library is capturing, so the wait has to be in its graph.
-            return ready.map_or(Ok(()), |ready| queue.wait_for(&ready, CU_EVENT_WAIT_EXTERNAL));
+            ready.map_or(Ok(()), |ready| queue.wait_for(&ready, CU_EVENT_WAIT_EXTERNAL))?;
+            return Ok(false);
         }
         ready.map_or(Ok(()), |ready| queue.wait_for(&ready, CU_EVENT_WAIT_DEFAULT))?;
         self.order.lock().users.push(queue.clone());
-        Ok(())
+        Ok(true)
     }
 
     /// The work on it that may not have finished. Idle streams are forgotten.
@@ -119,6 +144,7 @@ impl Memory {
         let idle: Vec<_> = order.users.extract_if(.., |user| user.is_idle()).collect();
         let unfinished = (order.ready.clone().filter(|ready| !is_over(ready)), order.users.clone());
         drop(order);
+        ERA.fetch_add(u64::from(!idle.is_empty()), Ordering::Relaxed);
         drop(idle);
         unfinished
     }
@@ -139,11 +165,8 @@ impl Memory {
         if ready.is_none() && users.iter().all(|user| user.is_captured()) {
             return Ok(None);
         }
-        let outlet = match self.outlet.get() {
-            Some(outlet) => outlet,
-            None => Queue::blocking(self.context).map(|queue| self.outlet.get_or_init(|| queue))?,
-        };
-        self.hand_to(outlet)?;
+        let outlet = Queue::outlet(self.context)?;
+        self.hand_to(&outlet)?;
         Ok(Some(outlet.handle))
     }
 }

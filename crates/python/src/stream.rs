@@ -1,9 +1,12 @@
 //! Streams: the package's own, and those of other libraries.
 
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use gpupool_api::*;
+use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -11,8 +14,12 @@ use pyo3::types::PyTuple;
 use crate::device::{self, Context, cuda, try_cuda};
 use crate::error::{Blame, expected, wrong_value};
 use crate::event::{Event, Marker, completion};
-use crate::memory::Memory;
+use crate::graph::Relaxed;
+use crate::memory::{Acquaintance, Memory};
 use crate::wait;
+
+/// For each device.
+const MOST_OUTLETS: usize = 32;
 
 /// A stream of the driver's, with what keeps it alive.
 pub struct Queue {
@@ -39,9 +46,20 @@ impl Queue {
         Self::create(context, CU_STREAM_NON_BLOCKING, false)
     }
 
-    /// A stream that is ordered with the legacy stream, on which Numba works by default.
-    pub fn blocking(context: Context) -> PyResult<Arc<Self>> {
-        Self::create(context, CU_STREAM_DEFAULT, false)
+    /// A stream for the CUDA Array Interface to name. It is never destroyed, since a consumer may keep using it, and
+    /// is ordered with the legacy stream, on which Numba works by default. Arrays share one only if all are busy.
+    pub fn outlet(context: Context) -> PyResult<Arc<Self>> {
+        /// From the least recently used.
+        static OUTLETS: Mutex<Vec<Arc<Queue>>> = Mutex::new(Vec::new());
+        let (_relaxed, mut outlets) = (Relaxed::begin(), OUTLETS.lock());
+        let own = || (0..outlets.len()).filter(|&place| outlets[place].context == context);
+        let oldest = || own().next().filter(|_| own().count() >= MOST_OUTLETS);
+        let outlet = match own().find(|&place| outlets[place].is_idle()).or_else(oldest) {
+            Some(place) => outlets.remove(place),
+            None => Self::create(context, CU_STREAM_DEFAULT, false)?,
+        };
+        outlets.push(outlet.clone());
+        Ok(outlet)
     }
 
     pub fn legacy(context: Context) -> Arc<Self> {
@@ -117,27 +135,36 @@ impl Queue {
 
     /// Queues work that uses `memories`, with the stream's context current. The GIL is released, because a full
     /// queue blocks, and may be held up by a host function that needs it.
-    #[inline]
     pub fn submit<'a>(
         self: &Arc<Self>,
         py: Python<'_>,
         memories: impl IntoIterator<Item = &'a Arc<Memory>>,
         work: impl FnOnce() -> PyResult<()> + Send,
     ) -> PyResult<()> {
-        let _current = self.context.enter()?;
-        let _submission = self.announce(memories)?;
+        self.resubmit(py, &Acquaintance::default(), memories, work)
+    }
+
+    /// The same, for work that keeps its `acquaintance` from one call to the next.
+    #[inline]
+    pub fn resubmit<'a>(
+        self: &Arc<Self>,
+        py: Python<'_>,
+        acquaintance: &Acquaintance,
+        memories: impl IntoIterator<Item = &'a Arc<Memory>>,
+        work: impl FnOnce() -> PyResult<()> + Send,
+    ) -> PyResult<()> {
+        let (_current, _submission) = (self.context.enter()?, Submission::begin(&**self));
+        acquaintance.renew(self, memories)?;
         py.detach(work)
     }
 
     /// Says that work on `memories` will be queued before the result is dropped.
-    #[inline]
     pub fn announce<'a>(
         self: &Arc<Self>,
         memories: impl IntoIterator<Item = &'a Arc<Memory>>,
-    ) -> PyResult<Submission> {
-        self.submitting.fetch_add(1, SeqCst);
-        let submission = Submission(self.clone());
-        memories.into_iter().try_for_each(|memory| memory.use_on(self))?;
+    ) -> PyResult<Submission<Arc<Self>>> {
+        let submission = Submission::begin(self.clone());
+        Acquaintance::default().renew(self, memories)?;
         Ok(submission)
     }
 
@@ -184,6 +211,12 @@ impl PartialEq for Queue {
     }
 }
 
+impl Hash for Queue {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.handle.0.hash(state);
+    }
+}
+
 impl Drop for Queue {
     fn drop(&mut self) {
         if self.is_ours {
@@ -192,9 +225,17 @@ impl Drop for Queue {
     }
 }
 
-pub struct Submission(Arc<Queue>);
+pub struct Submission<Q: Deref<Target = Queue>>(Q);
 
-impl Drop for Submission {
+impl<Q: Deref<Target = Queue>> Submission<Q> {
+    #[inline]
+    fn begin(queue: Q) -> Self {
+        queue.submitting.fetch_add(1, SeqCst);
+        Self(queue)
+    }
+}
+
+impl<Q: Deref<Target = Queue>> Drop for Submission<Q> {
     #[inline]
     fn drop(&mut self) {
         self.0.submitting.fetch_sub(1, SeqCst);
@@ -202,7 +243,8 @@ impl Drop for Submission {
 }
 
 /// A queue of work on one device. Like Numba's streams, it is ordered with the device's legacy default stream.
-#[pyclass(frozen, module = "gpupool")]
+#[pyclass(frozen, eq, hash, module = "gpupool")]
+#[derive(PartialEq, Hash)]
 pub struct Stream(pub Arc<Queue>);
 
 #[pymethods]

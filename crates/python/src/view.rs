@@ -192,8 +192,28 @@ impl View {
         ))
     }
 
+    /// Views are equal only to themselves, but `view[0] == 0` must not pass for a comparison of values.
+    fn __eq__(this: &Bound<'_, Self>, other: &Bound<'_, PyAny>) -> PyResult<bool> {
+        if other.hasattr("__float__")? || other.hasattr("__complex__")? {
+            return Err(wrong_type(
+                "a view's elements are on a device; call to_host() to compare them",
+            ));
+        }
+        Ok(this.is(other))
+    }
+
+    fn __hash__(this: &Bound<'_, Self>) -> usize {
+        this.as_ptr().addr() >> 4
+    }
+
     fn __getitem__(&self, index: &Bound<'_, PyAny>) -> PyResult<Self> {
         index::select(&self.layout, index).map(|layout| self.with(layout))
+    }
+
+    fn __setitem__(&self, _index: &Bound<'_, PyAny>, _value: &Bound<'_, PyAny>) -> PyResult<()> {
+        Err(wrong_type(
+            "an assignment names no stream; use view[index].fill(), view[index].copy_from_host() or gpupool.copy()",
+        ))
     }
 
     /// The same elements in another shape, of which one length may be -1. Where NumPy would copy, this raises.
@@ -225,8 +245,12 @@ impl View {
     /// Copy a host array of the same shape and dtype into the view. The array is free to change on return.
     ///
     /// With no stream, the copy follows all that gpupool has queued on this memory, and the host waits for it.
-    #[pyo3(name = "from_host", signature = (array, stream = None))]
-    fn upload(&self, array: &Bound<'_, PyAny>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+    #[pyo3(signature = (array, stream = None))]
+    fn copy_from_host(
+        &self,
+        array: &Bound<'_, PyAny>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
         self.check_writable().blame("the view")?;
         host::upload(self, array, stream)
     }

@@ -51,7 +51,7 @@ pub fn interruptible<T: Send + 'static>(
     if thread != libc::c_long::from(process) {
         return py.detach(job);
     }
-    // The finder of hidden waits knows this name, and takes the main thread's line for such a wait.
+    // gpupool's driver knows this name: it reports the main thread's line, and lets the wait outlast Ctrl-C.
     let helper = Helper::reuse(IDLE.lock().take(), "gpupool-wait")?;
     py.detach(|| {
         let (reply, outcome) = mpsc::channel();

@@ -22,13 +22,17 @@ impl Frame {
         let is_standard = ["/lib/python3.", "/lib64/python3.", "<frozen "];
         // Libraries generate wrappers from text, which have no file.
         let is_generated = self.file.starts_with('<') && self.module != "__main__";
-        let is_launcher =
-            self.file.rsplit('/').nth(1) == Some("bin") && !self.file.ends_with(".py");
         !(self.is_installed()
             || is_standard.iter().any(|part| self.file.contains(part))
             || is_generated
-            || is_launcher
             || self.package() == "gpupool")
+    }
+
+    /// Whether it is the script that pip wrote to start `program`, under the same prefix.
+    fn launches(&self, program: &Self) -> bool {
+        let Some((folder, name)) = self.file.rsplit_once('/') else { return false };
+        let rest = folder.strip_suffix("/bin").and_then(|prefix| program.file.strip_prefix(prefix));
+        !name.ends_with(".py") && rest.is_some_and(|rest| rest.starts_with("/lib"))
     }
 
     fn package(&self) -> &str {
@@ -38,8 +42,10 @@ impl Frame {
 
 /// The innermost frame outside all libraries. If the program is itself an installed package, the innermost in that.
 pub fn site(innermost_first: &[Frame], call: &str) -> Option<Site> {
-    let own = innermost_first.iter().position(Frame::is_own).or_else(|| {
-        let program = innermost_first.iter().rev().find(|frame| frame.is_installed())?;
+    let program = innermost_first.iter().rev().find(|frame| frame.is_installed());
+    let is_own = |frame: &Frame| frame.is_own() && !program.is_some_and(|it| frame.launches(it));
+    let own = innermost_first.iter().position(is_own).or_else(|| {
+        let program = program?;
         innermost_first.iter().position(|frame| frame.package() == program.package())
     })?;
     let Frame { file, line, .. } = innermost_first[own].clone();
@@ -76,6 +82,7 @@ mod tests {
             Some((3, 3))
         );
         assert_eq!(blamed(&[("<stdin>", "__main__")]), Some((0, 0)));
+        assert_eq!(blamed(&[NUMBA, ("/home/ada/bin/solve", "__main__")]), Some((1, 1)));
     }
 
     #[test]

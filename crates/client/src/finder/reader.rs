@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::blame::Frame;
 use super::interpreter::{self, Gil, Interpreter, Thread};
+use crate::deputy;
 
 /// Forty of CPython's usual turns.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -25,7 +26,8 @@ static QUESTIONS: Mutex<Vec<Arc<Question>>> = Mutex::new(Vec::new());
 static ASKED: Condvar = Condvar::new();
 
 pub fn stack(interpreter: &'static Interpreter) -> Option<Vec<Frame>> {
-    let thread = interpreter.this_thread().or_else(|| is_deputy().then_some(Thread::Main))?;
+    let thread =
+        interpreter.this_thread().or_else(|| deputy::waits_for_main().then_some(Thread::Main))?;
     if interpreter.has_gil() {
         // SAFETY: it is this very thread, or the main one.
         return Some(interpreter.with_gil(|gil| unsafe { gil.stack(&thread) }));
@@ -39,14 +41,6 @@ pub fn stack(interpreter: &'static Interpreter) -> Option<Vec<Frame>> {
     let mut state = question.state.lock();
     question.answered.wait_while_for(&mut state, |(thread, _)| thread.is_some(), PATIENCE);
     mem::take(&mut *state).1
-}
-
-/// The Python package has a thread of this name wait for the main one, which thus stays free to answer Ctrl-C.
-fn is_deputy() -> bool {
-    let mut name = [0u8; 16];
-    // SAFETY: the call writes at most 16 bytes.
-    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-    name.starts_with(b"gpupool-wait\0")
 }
 
 /// A bare thread, since CPython ends it with `pthread_exit` at shutdown, which Rust's own threads do not survive.

@@ -2,11 +2,15 @@
 //!
 //! MPI touches a small message itself, which is a segmentation fault. It has the kernel copy a large one between two
 //! processes, which is `EFAULT`. Either way one line is added, and the outcome stays what it would have been.
+//!
+//! No handler is wholly harmless: a runtime that installs its own later, such as a JVM, takes ours for the program's
+//! and leaves crashes to it. So only MPI's processes are watched.
 
 use std::ffi::{c_int, c_long, c_ulong, c_void};
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{env, fs};
 
 use libc::{SIGSEGV, iovec, pid_t, sigaction, siginfo_t};
 
@@ -16,6 +20,9 @@ const EXPLANATION: &str = "gpupool: the host tried to read or write device memor
     device buffer, and not even a CUDA-aware MPI can reach a pooled GPU. Use gpupool.Communicator.from_mpi(comm) in \
     Python or NCCL in C, or copy the buffer to the host first.\n";
 
+/// Set by the launchers of MPICH and its kin, of Open MPI, and of Slurm and Cray when they start MPI.
+const RANK_VARIABLES: [&str; 3] = ["PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"];
+
 struct Watch {
     ranges: Vec<Range<u64>>,
     /// What would have handled a segmentation fault.
@@ -24,18 +31,32 @@ struct Watch {
 
 static WATCH: OnceLock<Watch> = OnceLock::new();
 
+/// A launcher shows even before MPI is loaded, and a single process needs no launcher.
+fn uses_mpi() -> bool {
+    RANK_VARIABLES.iter().any(|name| env::var_os(name).is_some())
+        || fs::read("/proc/self/maps").is_ok_and(|maps| {
+            let maps = String::from_utf8_lossy(&maps);
+            ["/libmpi.", "/libmpi_", "/libmpich"].iter().any(|name| maps.contains(name))
+        })
+}
+
 /// Starts to watch the devices' ranges. A handler that the program installs later replaces this one.
 pub fn watch(ranges: Vec<Range<u64>>) {
+    if !uses_mpi() {
+        return;
+    }
     // SAFETY: zeros are a valid action, and the handler has the signature that its flags announce.
     unsafe {
         let mut next: sigaction = std::mem::zeroed();
         if sigaction(SIGSEGV, std::ptr::null(), &mut next) != 0
             || WATCH.set(Watch { ranges, next }).is_err()
+            // A handler would interrupt system calls, and `exec` would not pass the setting on.
+            || next.sa_sigaction == libc::SIG_IGN
         {
             return;
         }
-        // The next handler runs inside this one, so it keeps its mask and flags.
-        let sa_flags = next.sa_flags | libc::SA_SIGINFO | libc::SA_ONSTACK;
+        // The next handler runs inside this one, so it keeps its mask and flags, and with them its stack.
+        let sa_flags = next.sa_flags | libc::SA_SIGINFO;
         let ours = sigaction { sa_sigaction: on_fault as *const () as usize, sa_flags, ..next };
         sigaction(SIGSEGV, &ours, std::ptr::null_mut());
     }
@@ -60,9 +81,10 @@ fn explain() {
     }
 }
 
-unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    type Plain = unsafe extern "C" fn(c_int);
-    type Informed = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+/// The next handler may throw a C++ exception, hence the ABI.
+unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    type Plain = unsafe extern "C-unwind" fn(c_int);
+    type Informed = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
     let Some(watch @ Watch { next, .. }) = WATCH.get() else { return };
     // SAFETY: `info` is the kernel's, or null from a later handler that calls this one. The next handler is called as
     // its flags say.
@@ -72,8 +94,7 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
             explain();
         }
         match next.sa_sigaction {
-            libc::SIG_IGN if fault.is_none() => {}
-            libc::SIG_DFL | libc::SIG_IGN => {
+            libc::SIG_DFL => {
                 // A fault happens again on return, but a signal that was sent does not.
                 libc::signal(signal, libc::SIG_DFL);
                 if fault.is_none() {

@@ -15,6 +15,7 @@ use self::parameter::{Packed, Parameter};
 use crate::device::{Context, cuda};
 use crate::error::{Blame, expected, wrong_type, wrong_value};
 use crate::layout::tuple_text;
+use crate::memory::Acquaintance;
 use crate::stream::{Queue, Stream};
 use crate::view::{View, integers};
 use crate::{graph, protocol};
@@ -58,6 +59,7 @@ pub struct BoundKernel {
     arguments: Vec<Argument>,
     /// The address of each of the kernel's parameters, within `arguments`.
     addresses: Vec<usize>,
+    acquaintance: Acquaintance,
 }
 
 impl BoundKernel {
@@ -117,7 +119,9 @@ impl BoundKernel {
         Ok(packed)
     }
 
-    fn find_addresses(&mut self) {
+    /// Follows every change of an argument.
+    fn refresh(&mut self) {
+        self.acquaintance = Acquaintance::default();
         self.addresses.clear();
         self.addresses
             .extend(self.arguments.iter().flat_map(|argument| argument.packed.addresses()));
@@ -178,7 +182,7 @@ impl BoundKernel {
     fn __call__(&self, py: Python<'_>) -> PyResult<()> {
         graph::keep(&self.queue, |kept| kept.add(&self.code));
         let memories = self.arguments.iter().flat_map(|argument| &argument.packed.memories);
-        self.queue.submit(py, memories, || self.launch())
+        self.queue.resubmit(py, &self.acquaintance, memories, || self.launch())
     }
 
     fn __len__(&self) -> usize {
@@ -194,7 +198,7 @@ impl BoundKernel {
         let value = with_views(value, &mut None, 0).blame(&self.arguments[place].label)?;
         self.arguments[place].packed = self.pack(place, &value)?;
         self.arguments[place].value = value.unbind();
-        self.find_addresses();
+        self.refresh();
         Ok(())
     }
 
@@ -207,7 +211,7 @@ impl BoundKernel {
         for ((place, value), packed) in places.into_iter().zip(values).zip(packed) {
             (self.arguments[place].value, self.arguments[place].packed) = (value.unbind(), packed);
         }
-        self.find_addresses();
+        self.refresh();
         Ok(())
     }
 
@@ -333,9 +337,10 @@ pub fn bind(
         queue,
         arguments,
         addresses: Vec::new(),
+        acquaintance: Acquaintance::default(),
     };
     bound.check_sizes(&loaded.sizes)?;
     py.detach(|| bound.load(CUkernel(loaded.handle)))?;
-    bound.find_addresses();
+    bound.refresh();
     Ok(bound)
 }

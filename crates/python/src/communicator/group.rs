@@ -97,7 +97,7 @@ pub fn submit(py: Python<'_>, mut calls: Vec<Call>) -> PyResult<()> {
     }
     let submissions = calls.iter().map(|call| {
         call.rank.handle()?;
-        graph::keep(&call.queue, |kept| kept.add(&call.rank));
+        graph::keep(&call.queue, |kept| kept.add_rank(&call.rank));
         call.queue.announce(&call.memories)
     });
     let submissions = submissions.collect::<PyResult<Vec<_>>>()?;
@@ -131,6 +131,17 @@ fn is_self_contained(calls: &[Call]) -> bool {
         }
     }
     balances.values().all(|&balance| balance == 0)
+}
+
+/// An error inside this thread's group, for what would run ahead of calls that it has to follow or include.
+#[pyfunction(name = "_refuse_in_group")]
+pub fn refuse_in_group(call: &str) -> PyResult<()> {
+    if GROUPS.with_borrow(Vec::is_empty) {
+        return Ok(());
+    }
+    Err(PyRuntimeError::new_err(format!(
+        "{call} cannot be inside `with gpupool.group():`, whose calls start only at its end"
+    )))
 }
 
 /// The context manager that `group` gives.

@@ -11,8 +11,7 @@ use pyo3::prelude::*;
 
 use self::group::{Call, Operation};
 use self::nccl::{Nccl, UniqueId, operator_code};
-use self::rank::Rank;
-pub use self::rank::raise_new_failure;
+pub use self::rank::{Rank, raise_new_failure};
 use crate::device::{Context, device_count};
 use crate::dtype::Kind;
 use crate::error::{Blame, expected, wrong_type, wrong_value};

@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::plan::{Plan, Side};
+use crate::communicator::group::refuse_in_group;
 use crate::device::Context;
-use crate::dtype::Dtype;
+use crate::dtype::{Dtype, Kind};
 use crate::error::{Blame, wrong_type, wrong_value};
 use crate::layout::Layout;
 use crate::protocol::Residence;
@@ -33,17 +34,28 @@ impl<'py> HostArray<'py> {
     }
 
     /// The contents of `array`, in memory that the driver has read when an upload returns. What has no dtype of its
-    /// own, such as a list, gets `element`.
+    /// own, such as a list, gets `element`, unless that would drop its fractions.
     fn source(array: &Bound<'py, PyAny>, element: Option<Dtype>) -> PyResult<Self> {
         let py = array.py();
         if array.is_instance_of::<View>() {
             return Err(wrong_type("it is a device array; copy it with gpupool.copy()"));
         }
-        let element = if array.hasattr("dtype")? { None } else { element };
+        if array.hasattr("mask")? && array.hasattr("fill_value")? {
+            return Err(wrong_type("masked arrays are not supported"));
+        }
+        let numpy = py.import("numpy")?;
+        let mut element = if array.hasattr("dtype")? { None } else { element };
+        if element.is_some_and(|it| matches!(it.kind, Kind::Bool | Kind::Int | Kind::Uint)) {
+            let own = numpy.call_method1("asarray", (array,))?;
+            let is_inexact = own.getattr("dtype")?.getattr("kind")?.eq("f")?;
+            // NumPy also makes floats of no numbers at all, and of integers that no one type holds.
+            if is_inexact && own.rem(1)?.call_method0("any")?.is_truthy()? {
+                element = None;
+            }
+        }
         let dtype = element.map(|element| element.to_numpy(py)).transpose()?;
         let order = [("order", "C")].into_py_dict(py)?;
-        let host =
-            Self::new(py.import("numpy")?.call_method("asarray", (array, dtype), Some(&order))?)?;
+        let host = Self::new(numpy.call_method("asarray", (array, dtype), Some(&order))?)?;
         // Pinned memory would be read only when the stream gets there.
         let is_pinned = Residence::of(host.layout.address)?.memory_type != 0;
         if is_pinned { Self::new(host.object.call_method0("copy")?) } else { Ok(host) }
@@ -87,6 +99,7 @@ pub fn download<'py>(
     stream: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     graph::refuse_in_block("to_host()")?;
+    refuse_in_group("to_host()")?;
     let host = HostArray::new(
         py.import("numpy")?.call_method1("empty", (view.shape(py)?, view.element.to_numpy(py)?))?,
     )?;
@@ -101,7 +114,7 @@ pub fn upload(
     array: &Bound<'_, PyAny>,
     stream: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
-    graph::refuse_in_block("from_host()")?;
+    graph::refuse_in_block("copy_from_host()")?;
     let host = HostArray::source(array, Some(view.element)).blame("array")?;
     let given = View { layout: host.layout.clone(), element: host.element, ..view.clone() };
     given

@@ -12,7 +12,7 @@ use self::plan::Plan;
 use crate::device::Context;
 use crate::error::{Blame, expected};
 use crate::protocol;
-use crate::stream::Queue;
+use crate::stream::{Queue, Stream};
 use crate::view::View;
 
 /// The two sides of a copy, once they are known to match.
@@ -39,6 +39,9 @@ fn plan(
     pairs.iter().try_for_each(|(target, source)| {
         plan.add(py, target.into(), source.into(), target.element)
     })?;
+    if stream.is_none() {
+        plan.join_default_streams();
+    }
     Ok(plan)
 }
 
@@ -52,15 +55,7 @@ pub fn copy(
     stream: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
     let (py, pair) = (target.py(), pair(target, source)?);
-    let plan = plan(py, std::slice::from_ref(&pair), stream)?;
-    if stream.is_some() || pair.0.device() == pair.1.device() {
-        return plan.submit(py);
-    }
-    // With no stream, the copy is ordered with the default streams of both devices.
-    let other = Queue::legacy(pair.1.memory.context);
-    plan.queue.follow(&other)?;
-    plan.submit(py)?;
-    other.follow(&plan.queue)
+    plan(py, &[pair], stream)?.submit(py)
 }
 
 /// Copies that have been planned. Calling it queues them.
@@ -71,6 +66,12 @@ pub struct BoundCopy(Plan);
 impl BoundCopy {
     fn __call__(&self, py: Python<'_>) -> PyResult<()> {
         self.0.submit(py)
+    }
+
+    /// The stream that they are queued on.
+    #[getter]
+    fn stream(&self) -> Stream {
+        Stream(self.0.queue.clone())
     }
 }
 

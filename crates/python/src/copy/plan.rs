@@ -13,7 +13,7 @@ use super::walk::{Rows, Walk};
 use crate::device::{Context, cuda};
 use crate::dtype::Dtype;
 use crate::layout::Layout;
-use crate::memory::Memory;
+use crate::memory::{Acquaintance, Memory};
 use crate::stream::Queue;
 use crate::view::View;
 
@@ -53,11 +53,24 @@ pub struct Plan {
     /// All that the steps touch, but for host arrays, which the plan's maker keeps alive.
     pub memories: Vec<Arc<Memory>>,
     steps: Vec<Step>,
+    /// Other streams, whose earlier work the steps follow and whose later work follows them.
+    joined: Vec<Arc<Queue>>,
+    acquaintance: Acquaintance,
 }
 
 impl Plan {
     pub fn new(queue: Arc<Queue>) -> Self {
-        Self { queue, memories: Vec::new(), steps: Vec::new() }
+        let (memories, steps, joined, acquaintance) = Default::default();
+        Self { queue, memories, steps, joined, acquaintance }
+    }
+
+    /// Orders the plan with the default stream of each device that it touches.
+    pub fn join_default_streams(&mut self) {
+        for queue in self.memories.iter().map(|memory| Queue::legacy(memory.context)) {
+            if queue != self.queue && !self.joined.contains(&queue) {
+                self.joined.push(queue);
+            }
+        }
     }
 
     /// Adds a copy between arrays of one shape, of which at most one is on the host.
@@ -102,11 +115,12 @@ impl Plan {
     }
 
     pub fn submit(&self, py: Python<'_>) -> PyResult<()> {
-        self.queue.submit(py, &self.memories, || self.run())
+        self.queue.resubmit(py, &self.acquaintance, &self.memories, || self.run())
     }
 
     /// The stream's context is current, and the work has been announced.
     pub fn run(&self) -> PyResult<()> {
+        self.joined.iter().try_for_each(|other| self.queue.follow(other))?;
         self.steps.iter().try_for_each(|step| match step {
             Step::Rows(rows, types) => copy_rows(rows, *types, self.queue.handle),
             Step::Kernel(launch, None) => launch.launch(self.queue.handle),
@@ -115,7 +129,8 @@ impl Plan {
                 detour.context.enter().and_then(|_current| launch.launch(detour.handle))?;
                 self.queue.follow(detour)
             }
-        })
+        })?;
+        self.joined.iter().try_for_each(|other| other.follow(&self.queue))
     }
 }
 
