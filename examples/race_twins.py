@@ -159,7 +159,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--example", choices=("jacobi", "hydro"), action="append", help="race this one (default: both)")
     parser.add_argument("--kernels", choices=("real", "timed"), action="append", help="use these (default: both)")
-    parser.add_argument("--rounds", type=int, default=21, help="turns for each runner (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=15, help="turns for each runner (default: %(default)s)")
     parser.add_argument("--check", action="store_true", help="only compare results, on a few steps of small grids")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args()

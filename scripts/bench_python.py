@@ -16,6 +16,8 @@ import gpupool
 # Numba has no type annotations.
 cuda: Any = importlib.import_module("numba.cuda")
 SHAPE = (64, 64)
+# Enough launches to go once round the queue to a worker, whose pages fault in at their first use.
+WARM_UP_CALLS = 25_000
 
 
 class Case(NamedTuple):
@@ -72,7 +74,9 @@ def main() -> int:
     stream, missed = cuda.stream(), False
     print(f"{cuda.get_current_device().name}: median CPU time of the calling thread, in µs a call")
     print(f"{'':30}{'numba-cuda':>11}{'gpupool':>9}{'ratio':>8}{'target':>8}")
-    for case in cases(stream):
+    chosen = cases(stream)
+    microseconds(chosen[0].ours, WARM_UP_CALLS, stream)
+    for case in chosen:
         sides = (case.numba, case.ours)
         batches = [[microseconds(call, args.calls, stream) for call in sides] for _ in range(args.batches)]
         theirs, ours = (statistics.median(times) for times in zip(*batches, strict=True))

@@ -26,8 +26,8 @@ class Loaded(NamedTuple):
     code: object
     is_cooperative: bool
     forms: list[Form]
-    # The bytes of each parameter, as the driver has them.
-    sizes: list[int]
+    # The offset and the size of each parameter, as the driver has them.
+    slots: list[tuple[int, int]]
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -55,9 +55,9 @@ def names(kernel: Any, count: int) -> Sequence[str | None]:
 def load(kernel: Any, args: list[Any], labels: list[str]) -> Loaded:
     """Compile and load the kernel for arguments whose arrays are views. Errors name an argument by its label."""
     if not _is_numba(kernel):
-        sizes = _sizes(kernel)
-        forms = [_c_form(value, size) for value, size in zip(args, sizes, strict=True)]
-        return Loaded(int(kernel.handle), kernel, False, forms, sizes)
+        slots = _slots(kernel)
+        forms = [_c_form(value, size) for value, (_, size) in zip(args, slots, strict=True)]
+        return Loaded(int(kernel.handle), kernel, False, forms, slots)
     # Numba does these in Python around each launch.
     for option, remedy in (("debug", "raise its exceptions"), ("extensions", "run them"), ("device", "launch it")):
         if kernel.targetoptions.get(option):
@@ -67,11 +67,11 @@ def load(kernel: Any, args: list[Any], labels: list[str]) -> Loaded:
     compiled.bind()
     function = compiled.library.get_cufunc()
     forms = [_numba_form(type_) for type_ in compiled.argument_types]
-    return Loaded(int(function.handle), (compiled, function), compiled.cooperative, forms, _sizes(function.kernel))
+    return Loaded(int(function.handle), (compiled, function), compiled.cooperative, forms, _slots(function.kernel))
 
 
-def _sizes(kernel: Any) -> list[int]:
-    return [parameter.size for parameter in kernel.arguments_info]
+def _slots(kernel: Any) -> list[tuple[int, int]]:
+    return [(parameter.offset, parameter.size) for parameter in kernel.arguments_info]
 
 
 def _order(view: View) -> str:

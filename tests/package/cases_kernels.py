@@ -77,6 +77,22 @@ def test_each_call_of_a_launch_is_known_to_the_arrays_that_it_has_then():
         view.to_host()
 
 
+def test_a_cooperative_kernel_gets_its_arguments():
+    @cuda.jit
+    def rotate(out, shift):
+        out[cuda.blockIdx.x] = cuda.blockIdx.x + shift
+        cuda.cg.this_grid().sync()
+        if cuda.blockIdx.x == 0:
+            out[0] = out[1]
+
+    out = gpupool.zeros(2)
+    launch = gpupool.bind(rotate, 2, 1, (out, np.int8(0)))
+    launch["shift"] = 5
+    launch()
+    assert out.to_host().tolist() == [6, 6]
+    gpupool.bind(cuda.jit(lambda: None), 1, 1, ())()
+
+
 def test_every_kind_of_scalar_arrives():
     out, ten = gpupool.zeros(6, "c16"), gpupool.to_device(10.0)
     launch = gpupool.bind(

@@ -40,6 +40,8 @@ struct Argument {
     parameter: Parameter,
     value: Py<PyAny>,
     packed: Packed,
+    /// Where each of its values is in the buffer.
+    offsets: Vec<usize>,
 }
 
 /// A launch with its arguments packed. Calling it queues the kernel.
@@ -57,8 +59,8 @@ pub struct BoundKernel {
     shared_bytes: u32,
     queue: Arc<Queue>,
     arguments: Vec<Argument>,
-    /// The address of each of the kernel's parameters, within `arguments`.
-    addresses: Vec<usize>,
+    /// All parameters, laid out as the kernel takes them.
+    buffer: Vec<u8>,
     acquaintance: Acquaintance,
 }
 
@@ -67,27 +69,27 @@ impl BoundKernel {
         let Self {
             function, grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared, ..
         } = *self;
-        // The driver only reads the values, whose number and sizes have been checked against the kernel's.
-        let (stream, values) = (self.queue.handle, self.addresses.as_ptr().cast_mut().cast());
+        // The driver only reads the buffer, whose layout is the one that it gave.
+        let (stream, start, size) = (self.queue.handle, self.buffer.as_ptr(), self.buffer.len());
         if self.is_cooperative {
-            cuda!(cuLaunchCooperativeKernel(
+            // This call takes no buffer.
+            let offsets = self.arguments.iter().flat_map(|argument| &argument.offsets);
+            let mut values: Vec<_> = offsets.map(|&offset| start.wrapping_add(offset)).collect();
+            let values = values.as_mut_ptr().cast();
+            return cuda!(cuLaunchCooperativeKernel(
                 function, gx, gy, gz, bx, by, bz, shared, stream, values
-            ))
-        } else {
-            cuda!(cuLaunchKernel(
-                function,
-                gx,
-                gy,
-                gz,
-                bx,
-                by,
-                bz,
-                shared,
-                stream,
-                values,
-                std::ptr::null_mut()
-            ))
+            ));
         }
+        let mut extra = [
+            CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize,
+            start.expose_provenance(),
+            CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize,
+            (&raw const size).expose_provenance(),
+            CU_LAUNCH_PARAM_END_AS_INT as usize,
+        ];
+        let none = std::ptr::null_mut();
+        let extra = if size == 0 { none } else { extra.as_mut_ptr().cast() };
+        cuda!(cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, none, extra))
     }
 
     fn place_of(&self, key: &Bound<'_, PyAny>) -> PyResult<usize> {
@@ -113,34 +115,36 @@ impl BoundKernel {
     }
 
     fn pack(&self, place: usize, value: &Bound<'_, PyAny>) -> PyResult<Packed> {
-        let (Argument { label, parameter, .. }, mut packed) =
-            (&self.arguments[place], Packed::default());
+        let Argument { label, parameter, packed, .. } = &self.arguments[place];
+        let mut packed = packed.like();
         parameter.pack(value, self.queue.context.device, &mut packed).blame(label)?;
         Ok(packed)
     }
 
-    /// Follows every change of an argument.
-    fn refresh(&mut self) {
+    fn replace(&mut self, place: usize, value: Bound<'_, PyAny>, packed: Packed) {
+        let argument = &mut self.arguments[place];
+        packed.store(&argument.offsets, &mut self.buffer);
         self.acquaintance = Acquaintance::default();
-        self.addresses.clear();
-        self.addresses
-            .extend(self.arguments.iter().flat_map(|argument| argument.packed.addresses()));
+        (argument.value, argument.packed) = (value.unbind(), packed);
     }
 
-    /// Refuses what would make the driver read past a value, or the kernel misread one.
-    fn check_sizes(&self, wanted: &[usize]) -> PyResult<()> {
-        let mut wanted = wanted.iter();
-        for Argument { label, packed, .. } in &self.arguments {
-            for given in &packed.sizes {
-                let takes = wanted.next().unwrap_or(&0);
+    /// Fills the buffer, given each parameter's offset and size. It refuses what the kernel would misread.
+    fn lay_out(&mut self, slots: &[(usize, usize)]) -> PyResult<()> {
+        self.buffer = vec![0; slots.iter().map(|(offset, size)| offset + size).max().unwrap_or(0)];
+        let mut slots = slots.iter();
+        for Argument { label, packed, offsets, .. } in &mut self.arguments {
+            for &given in &packed.sizes {
+                let (offset, takes) = slots.next().copied().unwrap_or_default();
                 if takes != given {
                     return Err(wrong_type(format!(
                         "{label}: it has {given} bytes, but the kernel takes {takes}"
                     )));
                 }
+                offsets.push(offset);
             }
+            packed.store(offsets, &mut self.buffer);
         }
-        wanted.next().map_or(Ok(()), |_| {
+        slots.next().map_or(Ok(()), |_| {
             Err(wrong_type("args: the kernel takes more parameters than these give"))
         })
     }
@@ -196,9 +200,8 @@ impl BoundKernel {
     fn __setitem__(&mut self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let place = self.place_of(key)?;
         let value = with_views(value, &mut None, 0).blame(&self.arguments[place].label)?;
-        self.arguments[place].packed = self.pack(place, &value)?;
-        self.arguments[place].value = value.unbind();
-        self.refresh();
+        let packed = self.pack(place, &value)?;
+        self.replace(place, value, packed);
         Ok(())
     }
 
@@ -209,9 +212,8 @@ impl BoundKernel {
             [places[1], places[0]].map(|place| self.arguments[place].value.bind(py).clone());
         let packed = [self.pack(places[0], &values[0])?, self.pack(places[1], &values[1])?];
         for ((place, value), packed) in places.into_iter().zip(values).zip(packed) {
-            (self.arguments[place].value, self.arguments[place].packed) = (value.unbind(), packed);
+            self.replace(place, value, packed);
         }
-        self.refresh();
         Ok(())
     }
 
@@ -274,7 +276,7 @@ struct Loaded<'py> {
     code: Py<PyAny>,
     is_cooperative: bool,
     forms: Vec<Bound<'py, PyAny>>,
-    sizes: Vec<usize>,
+    slots: Vec<(usize, usize)>,
 }
 
 /// Prepare a launch of a Numba or cuda.core kernel, compiling it if need be.
@@ -325,7 +327,13 @@ pub fn bind(
         let (parameter, mut packed) =
             (Parameter::parse(form, &value).blame(&label)?, Packed::default());
         parameter.pack(&value, queue.context.device, &mut packed).blame(&label)?;
-        arguments.push(Argument { label, parameter, value: value.unbind(), packed });
+        arguments.push(Argument {
+            label,
+            parameter,
+            value: value.unbind(),
+            packed,
+            offsets: Vec::new(),
+        });
     }
     let mut bound = BoundKernel {
         function: CUfunction::NULL,
@@ -336,11 +344,10 @@ pub fn bind(
         shared_bytes,
         queue,
         arguments,
-        addresses: Vec::new(),
+        buffer: Vec::new(),
         acquaintance: Acquaintance::default(),
     };
-    bound.check_sizes(&loaded.sizes)?;
+    bound.lay_out(&loaded.slots)?;
     py.detach(|| bound.load(CUkernel(loaded.handle)))?;
-    bound.refresh();
     Ok(bound)
 }

@@ -40,31 +40,39 @@ pub enum Parameter {
 /// The values of some of a kernel's parameters.
 #[derive(Default)]
 pub struct Packed {
-    /// Each value starts on a word.
-    words: Vec<u64>,
-    /// In bytes.
+    /// One value after another, with no padding.
+    bytes: Vec<u8>,
     pub sizes: Vec<usize>,
     pub memories: Vec<Arc<Memory>>,
 }
 
 impl Packed {
     fn push_word(&mut self, word: u64, bytes: u8) {
-        self.words.push(word);
-        self.sizes.push(bytes.into());
+        self.push_bytes(&word.to_le_bytes()[..bytes.into()]);
     }
 
     fn push_bytes(&mut self, bytes: &[u8]) {
-        let word =
-            |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        self.words.extend(bytes.chunks(8).map(word));
+        self.bytes.extend_from_slice(bytes);
         self.sizes.push(bytes.len());
     }
 
-    /// Where each value is, for as long as this lives.
-    pub fn addresses(&self) -> impl Iterator<Item = usize> {
-        self.sizes.iter().scan(self.words.as_ptr().expose_provenance(), |next, bytes| {
-            Some(std::mem::replace(next, *next + bytes.next_multiple_of(8)))
-        })
+    /// Room for another value of the same parameter.
+    pub fn like(&self) -> Self {
+        Self {
+            bytes: Vec::with_capacity(self.bytes.len()),
+            sizes: Vec::with_capacity(self.sizes.len()),
+            memories: Vec::new(),
+        }
+    }
+
+    /// Puts each value at its offset in the buffer of all the kernel's parameters.
+    pub fn store(&self, offsets: &[usize], buffer: &mut [u8]) {
+        let mut rest = &self.bytes[..];
+        for (&offset, &size) in offsets.iter().zip(&self.sizes) {
+            let value;
+            (value, rest) = rest.split_at(size);
+            buffer[offset..offset + size].copy_from_slice(value);
+        }
     }
 }
 
