@@ -207,6 +207,19 @@ def test_a_drained_node_finishes_its_leases_and_takes_no_more(pool):
     assert "nowhere" in pool.refusal("drain", "nowhere")
 
 
+def test_a_reserved_node_is_out_of_the_queue(pool):
+    (node,) = pool.nodes()
+    assert "create a token first" in pool.refusal("reserve", node, "cluster")
+    token = pool.add_user("cluster")
+    assert "needs an admin token" in pool.refusal("reserve", node, "cluster", token=token)
+    assert "the possible ones are 1g" in pool.refusal("reserve", node, "cluster", "--slice", "9g")
+    pool.call("reserve", node, "cluster")
+    assert "ready, reserved for cluster" in pool.call("status").stdout
+    assert "not counting 2 reserved" in pool.refusal("run", "--", "true", token=token)
+    pool.call("unreserve", node)
+    assert answers(pool.call("run", "--", *PUPPET, "init")) == ["ok"]
+
+
 def test_a_failed_device_ends_its_lease_and_a_spare_takes_its_place(pool):
     assert "give a unit" in pool.refusal("settings", "--longest", 12)
     assert rows(pool.call("settings", "--spares", 1, "--longest", "1.5h"))[1] == ["1h", "30min", "none", "5min", "1"]

@@ -79,17 +79,18 @@ pub fn ticket() -> CudaResult<Ticket> {
 
 fn start() -> CudaResult<&'static Session> {
     let ticket = ticket()?;
-    let visible = visible::from_env(&ticket.devices());
+    let places = ticket.parts().iter().enumerate();
+    let places = Vec::from_iter(
+        places.flat_map(|(index, part)| part.devices.iter().map(move |uuid| (index, *uuid))),
+    );
+    let granted = Vec::from_iter(places.iter().filter(|place| ticket.grants(&place.1)));
+    let visible = visible::from_env(&Vec::from_iter(granted.iter().map(|place| place.1)));
     if visible.is_empty() {
         return Err(CudaError::NO_DEVICE);
     }
     // SAFETY: the handler does only what a child of a threaded process may, and this library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(disown)) };
-    let places = ticket.parts().iter().enumerate();
-    let places = Vec::from_iter(
-        places.flat_map(|(index, part)| part.devices.iter().map(move |uuid| (index, *uuid))),
-    );
-    let mut visible = Vec::from_iter(visible.into_iter().map(|device| places[device]));
+    let mut visible = Vec::from_iter(visible.into_iter().map(|device| *granted[device]));
     let shown = visible.len();
     if ticket.reaches_hidden_parts {
         let is_hidden = |part| visible.iter().all(|place| place.0 != part);

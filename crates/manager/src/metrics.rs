@@ -96,7 +96,8 @@ impl Collector for Snapshot {
         encode(&mut out, "nodes", "Nodes in each state", Gauge, rows(&nodes))?;
         let devices = {
             use DeviceState::*;
-            let states = [Free, Leased, Releasing, Outside, Spare, Drained, Failed, Offline];
+            let states =
+                [Free, Leased, Releasing, Outside, Spare, Reserved, Drained, Failed, Offline];
             tally(&states, status.devices.iter().map(|device| device.state))
         };
         encode(&mut out, "devices", "Devices in each state", Gauge, rows(&devices))?;

@@ -235,7 +235,8 @@ fn every_described_route_needs_a_token_of_its_role() {
         }
     }
     for_users.sort_unstable();
-    let expected = "ask history hold leave metrics quotas release settings status usage whoami";
+    let expected =
+        "ask history hold leave metrics quotas release reserved settings status usage whoami";
     assert_eq!((for_users.join(" "), for_nodes), (expected.into(), vec!["heartbeat", "whoami"]));
     assert!(pool.raw("GET /v1/status HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 401"));
 

@@ -9,6 +9,7 @@ mod accounts;
 mod crew;
 mod door;
 mod error;
+mod front;
 mod gpus;
 mod helper;
 mod images;
@@ -39,6 +40,7 @@ mod upkeep;
 pub mod visible;
 
 pub use error::Error;
+pub use front::{Front, Library};
 pub use images::ImageCache;
 pub use installation::Installation;
 pub use inventory::{Inventory, SOFT_CONFIG, Software};

@@ -82,6 +82,8 @@ impl Session {
     pub fn devices(&'static self) -> impl Iterator<Item = Device> {
         let parts = self.ticket.parts().iter().enumerate();
         let places = parts.flat_map(|(part, it)| (0..it.devices.len()).map(move |at| (part, at)));
+        let places =
+            places.filter(|&(part, at)| self.ticket.grants(&self.ticket.parts()[part].devices[at]));
         places.enumerate().map(move |(index, (part, position))| Device {
             session: self,
             index,

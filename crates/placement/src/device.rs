@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Versions, WHOLE};
+use crate::{Hold, Versions, WHOLE};
 
 /// Profiles and instances past this many on one device are never leased. Devices have about ten.
 pub(crate) const MOST_PROFILES: usize = 32;
@@ -90,6 +90,20 @@ impl Device {
         match self.profiles.iter().find(misplaced) {
             Some(profile) => Err(format!("{:?} is placed outside slots 0 to 63", profile.name)),
             None => Ok(()),
+        }
+    }
+
+    /// The profile, the memory and the first slot of a hold that is a slice.
+    pub fn slice(&self, hold: Hold) -> Option<(&str, u64, u32)> {
+        match hold {
+            Hold::Whole | Hold::Share { .. } => None,
+            Hold::Slice { profile, start } => {
+                let profile = self.profiles.iter().find(|it| it.id == profile)?;
+                Some((&profile.name, profile.memory, start))
+            }
+            Hold::Instance { index } => {
+                self.instances.get(index).map(|it| (&*it.profile, it.memory, it.start))
+            }
         }
     }
 

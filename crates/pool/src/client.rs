@@ -11,8 +11,8 @@ use tokio::runtime::{Builder, Runtime};
 use crate::connection::setup;
 use crate::{
     Caller, Connection, CreatedToken, Error, Holder, Id, Lease, LeaseRequest, NewToken, NodeStatus,
-    Quota, QuotaChange, Sample, Settings, SettingsChange, Status, StatusQuery, TokenInfo, Url,
-    Usage, UsageQuery,
+    Quota, QuotaChange, Reservation, Sample, Settings, SettingsChange, Status, StatusQuery,
+    TokenInfo, Url, Usage, UsageQuery,
 };
 
 const NO_BODY: Option<&()> = None;
@@ -127,6 +127,12 @@ impl Client {
 
     pub fn undrain(&mut self, node: &str) -> Result<NodeStatus, Error> {
         self.call(Method::POST, &format!("/v1/nodes/{}/undrain", escape(node)), NO_BODY)
+    }
+
+    /// Gives a node's devices to an outside scheduler, or with `None` back to the queue.
+    pub fn reserve(&mut self, node: &str, to: Option<&Reservation>) -> Result<NodeStatus, Error> {
+        let method = if to.is_some() { Method::PUT } else { Method::DELETE };
+        self.call(method, &format!("/v1/nodes/{}/reservation", escape(node)), to)
     }
 
     /// Forgets a node that is lost.

@@ -67,6 +67,10 @@ pub struct LeaseRequest {
     pub demand: Demand,
     /// Join the user's lease of this name if there is one. Its demand must be the same.
     pub name: Option<String>,
+    /// Exactly these devices, in this order, from those that are reserved for the user. It takes a `name`, and a
+    /// demand with only `gpus` and `offload_bytes`. Neither silence nor the pool's time limits end such a lease.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<String>,
     /// How long to queue if the devices are busy.
     #[serde(default)]
     pub wait_ms: u64,

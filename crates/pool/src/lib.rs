@@ -8,10 +8,12 @@ mod admin;
 mod client;
 mod connection;
 mod error;
+pub mod granted;
 mod id;
 mod lease;
 mod membership;
 mod node;
+mod reservation;
 pub mod simulated;
 mod status;
 
@@ -36,6 +38,7 @@ pub use node::{
     Claim, DeviceReport, Gpu, Heartbeat, Holding, HoldingState, Inventory, NodeIdentity, Order,
     OrderedPart, Orders, Peer, Report, Revision,
 };
+pub use reservation::{Reservation, Reserved, ReservedDevice};
 pub use status::{
     DeviceState, DeviceStatus, LeaseStatus, NodeState, NodeStatus, Sample, Status, StatusQuery,
     Tenant,

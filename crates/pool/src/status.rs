@@ -4,7 +4,7 @@ use gpupool_wire::telemetry::Telemetry;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Demand, Id, LeaseState, Uuid, Waiting, Warning};
+use crate::{Demand, Id, LeaseState, Reservation, Uuid, Waiting, Warning};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -67,6 +67,7 @@ pub struct NodeStatus {
     /// The host memory that it offers for offload.
     pub host_memory_bytes: u64,
     pub offload_bytes: u64,
+    pub reserved: Option<Reservation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
@@ -80,6 +81,8 @@ pub enum DeviceState {
     /// A process outside the pool is using it, or its node cannot read it.
     Outside,
     Spare,
+    /// It is not leased, and an outside scheduler hands it out.
+    Reserved,
     Drained,
     Failed,
     /// Its node is joining or lost.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::accounts::PIECE_BYTES;
+
 /// Bytes. `KB`, `MB`, `GB` and `TB` are powers of 1000; `KiB`, `Ki` and a bare `K` (and so on) are
 /// powers of 1024. Case does not matter.
 pub fn size(text: &str) -> Result<u64, String> {
@@ -19,6 +21,16 @@ pub fn size(text: &str) -> Result<u64, String> {
         }
     };
     scaled(text, scale, "a size such as 8GiB, 8 GB or 512m")
+}
+
+pub fn some_memory(text: &str) -> Result<u64, String> {
+    let bytes = Some(size(text)?).filter(|bytes| *bytes >= PIECE_BYTES);
+    bytes.ok_or_else(|| "it must be at least 2 MiB; a bare number is bytes".into())
+}
+
+/// 0 is for scripts that want none.
+pub fn offload(text: &str) -> Result<u64, String> {
+    if size(text)? == 0 { Ok(0) } else { some_memory(text) }
 }
 
 /// A bare number is seconds.

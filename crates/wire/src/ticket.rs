@@ -1,5 +1,6 @@
 //! What `gpupool run` tells the program's processes, and how each of them reaches a worker.
 
+use std::ffi::{OsStr, OsString};
 use std::str::FromStr;
 use std::time::Duration;
 use std::{env, fmt, fs};
@@ -12,6 +13,7 @@ use crate::{Channel, Fingerprint, Link, LinkError, PROTOCOL_VERSION, Process, sh
 
 /// The most parts that a lease may have.
 pub const MAX_PARTS: usize = 64;
+const DEVICE_PREFIX: &str = "GPUPOOL_DEVICE_";
 
 /// The way to the workers of one part of a lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,6 +133,9 @@ pub struct Ticket {
     pub observation: Observation,
     /// Whether a process has workers on the parts whose devices are all hidden from it too, to reach its peers' memory.
     pub reaches_hidden_parts: bool,
+    /// The devices that this process's environment grants it, unless that is all of them.
+    #[serde(skip)]
+    granted: Vec<[u8; 16]>,
 }
 
 impl Ticket {
@@ -138,13 +143,40 @@ impl Ticket {
     pub const VARIABLE: &str = "GPUPOOL_LEASE";
 
     pub fn new(parts: Vec<Part>, timeout: Duration) -> Self {
-        Self { parts, timeout, observation: Observation::default(), reaches_hidden_parts: false }
+        let (observation, granted) = (Observation::default(), Vec::new());
+        Self { parts, timeout, observation, reaches_hidden_parts: false, granted }
+    }
+
+    /// The name of a variable that grants a process one of its lease's devices. With none set, it has them all.
+    ///
+    /// A container's environment is the union of what each of its devices sets, so no one variable could list them.
+    pub fn device_variable(uuid: &[u8; 16]) -> String {
+        format!("{DEVICE_PREFIX}{}", hex::encode(uuid))
+    }
+
+    /// Those that are set in this process.
+    pub fn device_variables() -> impl Iterator<Item = OsString> {
+        env::vars_os().map(|(name, _)| name).filter(|name| device_of(name).is_some())
     }
 
     /// This process's ticket, or `None` if it is not under `gpupool run`.
     pub fn from_env() -> Result<Option<Self>, LinkError> {
         let text = env::var_os(Self::VARIABLE).filter(|text| !text.is_empty());
-        text.map(|text| text.to_string_lossy().parse()).transpose()
+        let Some(text) = text else { return Ok(None) };
+        let mut ticket: Self = text.to_string_lossy().parse()?;
+        ticket.granted.extend(Self::device_variables().filter_map(|name| device_of(&name)));
+        let devices = ticket.devices();
+        if ticket.granted.iter().any(|device| !devices.contains(device)) {
+            let why = "this container has devices of two claims, and a program can use only one \
+                       lease; ask for them all in one claim";
+            return Err(LinkError::invalid(Self::VARIABLE, why));
+        }
+        Ok(Some(ticket))
+    }
+
+    /// Whether this process has one of [`Self::devices`]. `CUDA_VISIBLE_DEVICES` chooses among those that it has.
+    pub fn grants(&self, device: &[u8; 16]) -> bool {
+        self.granted.is_empty() || self.granted.contains(device)
     }
 
     /// How long a worker may be silent before it counts as lost.
@@ -165,6 +197,10 @@ impl Ticket {
     pub fn driver_version(&self) -> i32 {
         self.parts.iter().map(|part| part.driver_version).min().unwrap_or_default()
     }
+}
+
+fn device_of(variable: &OsStr) -> Option<[u8; 16]> {
+    hex::FromHex::from_hex(variable.to_str()?.strip_prefix(DEVICE_PREFIX)?).ok()
 }
 
 impl fmt::Display for Ticket {

@@ -46,6 +46,10 @@ pub enum Command {
     Drain(upkeep::NodeOptions),
     /// Let a drained node take leases again
     Undrain(upkeep::NodeOptions),
+    /// Take a node out of the queue, and let Kubernetes hand out its devices
+    Reserve(upkeep::ReserveOptions),
+    /// Give a reserved node back to the queue
+    Unreserve(upkeep::NodeOptions),
     /// Remove a lost node from the pool
     Forget(upkeep::NodeOptions),
     /// Show or change a pool's longest and idle times, and its spares
@@ -63,6 +67,8 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Release(options) => upkeep::release(&options),
         Command::Drain(options) => upkeep::drain(&options, Client::drain),
         Command::Undrain(options) => upkeep::drain(&options, Client::undrain),
+        Command::Reserve(options) => upkeep::reserve(options),
+        Command::Unreserve(options) => upkeep::unreserve(&options),
         Command::Forget(options) => upkeep::forget(&options),
         Command::Settings(options) => upkeep::settings(&options),
     }

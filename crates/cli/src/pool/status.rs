@@ -107,7 +107,9 @@ fn node(node: &NodeStatus) -> [String; 7] {
     let [devices, free, failed] =
         [node.devices, node.free, node.failed].map(|count| count.to_string());
     let leased = table::gpus(node.allotted);
-    [node.name.clone(), word(node.state), node.address.clone(), devices, free, failed, leased]
+    let reserved = node.reserved.as_ref().map(|it| format!(", reserved for {}", it.user));
+    let state = word(node.state) + &reserved.unwrap_or_default();
+    [node.name.clone(), state, node.address.clone(), devices, free, failed, leased]
 }
 
 fn device(device: &DeviceStatus) -> [String; 6] {

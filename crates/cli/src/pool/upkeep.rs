@@ -1,8 +1,10 @@
-//! `gpupool release`, `drain`, `undrain`, `forget` and `settings`.
+//! `gpupool release`, `drain`, `undrain`, `reserve`, `unreserve`, `forget` and `settings`.
 
 use std::time::Duration;
 
-use gpupool_pool::{Client, Error, Id, NodeState, NodeStatus, SettingsChange, StatusQuery};
+use gpupool_pool::{
+    Client, Error, Id, NodeState, NodeStatus, Reservation, SettingsChange, StatusQuery,
+};
 
 use super::Target;
 use super::table::{self, Table};
@@ -62,6 +64,31 @@ pub fn drain(
         _ => "",
     };
     voice::say(format_args!("{} is {}{next}", node.name, table::word(node.state)));
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct ReserveOptions {
+    #[command(flatten)]
+    of: NodeOptions,
+    /// The user whose token the cluster's controller has
+    user: String,
+    /// Offer each GPU as slices of this MIG profile, such as 1g.10gb or just 1g
+    #[arg(long, value_name = "PROFILE")]
+    slice: Option<String>,
+}
+
+pub fn reserve(ReserveOptions { of, user, slice }: ReserveOptions) -> Result<(), Failure> {
+    let reservation = Reservation { user, slice };
+    let node = of.target.client()?.reserve(&of.node, Some(&reservation))?;
+    let next = if node.allotted > 0.0 { "; the leases that it has go on" } else { "" };
+    voice::say(format_args!("{} is reserved for {}{next}", node.name, reservation.user));
+    Ok(())
+}
+
+pub fn unreserve(options: &NodeOptions) -> Result<(), Failure> {
+    let node = options.target.client()?.reserve(&options.node, None)?;
+    voice::say(format_args!("{} takes leases from the queue", node.name));
     Ok(())
 }
 

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use gpupool_pool::Demand;
-use gpupool_wire::accounts::PIECE_BYTES;
 use gpupool_wire::control::{Cut, Portion, Terms};
 
 use crate::quantity;
@@ -20,13 +19,13 @@ pub struct Options {
     #[arg(long, value_name = "PROFILE", value_parser = profile, conflicts_with_all = ["memory", "compute"])]
     pub slice: Option<String>,
     /// Make each device a share of a GPU with this much memory, such as 8GiB
-    #[arg(long, value_name = "SIZE", value_parser = some_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = quantity::some_memory)]
     memory: Option<u64>,
     /// Make each device a share of a GPU with at most this part of its SMs, such as 25
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     compute: Option<u8>,
     /// Let each device's allocations overflow into this much of the node's host memory
-    #[arg(long, value_name = "SIZE", value_parser = offload)]
+    #[arg(long, value_name = "SIZE", value_parser = quantity::offload)]
     offload: Option<u64>,
     /// Take only GPUs of this model, such as A100
     #[arg(long, value_name = "NAME", value_parser = name)]
@@ -105,16 +104,6 @@ fn needs(text: &str) -> Result<String, String> {
 
 fn profile(text: &str) -> Result<String, String> {
     name(&text.to_lowercase())
-}
-
-fn some_memory(text: &str) -> Result<u64, String> {
-    let bytes = Some(quantity::size(text)?).filter(|bytes| *bytes >= PIECE_BYTES);
-    bytes.ok_or_else(|| "it must be at least 2 MiB; a bare number is bytes".into())
-}
-
-/// 0 is for scripts that want none.
-fn offload(text: &str) -> Result<u64, String> {
-    if quantity::size(text)? == 0 { Ok(0) } else { some_memory(text) }
 }
 
 fn percent(text: &str) -> Result<u8, String> {

@@ -7,11 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpupool_node::{Installation, SOFT_CONFIG, visible};
+use gpupool_node::{Front, Installation, SOFT_CONFIG, visible};
+use gpupool_pool::granted::Granted;
 use gpupool_wire::Ticket;
 use gpupool_wire::control::Driver;
 
-use super::granted::Granted;
 use super::scratch::{self, Scratch};
 use crate::{Failure, voice};
 
@@ -48,55 +48,33 @@ impl Setting<'_> {
                 visible::VARIABLE
             ));
         }
-        let driver = match access {
+        for name in Ticket::device_variables() {
+            command.env_remove(name);
+        }
+        let front = match access {
             Access::Worker(ticket) => {
                 command.env(Ticket::VARIABLE, ticket.to_string()).env_remove(DIRECT_DEVICES);
                 set_or_remove(command, visible::VARIABLE, choice);
-                Some(self.installation.client()?)
+                Front::Client
             }
             Access::Direct(driver) => {
                 let devices = visible::value(&shown);
                 command.env(visible::VARIABLE, &devices).env(DIRECT_DEVICES, devices);
                 command.env_remove(Ticket::VARIABLE);
-                direct_library(driver, command)?
+                let nvidia = Front::Nvidia { wants_nccl: self.wants_nccl };
+                direct_library(driver, command)?.map_or(nvidia, Front::Software)
             }
         };
 
+        // Preloading beats a program's RPATH and a script that resets the library path. The
+        // library path is for those who ask for `libcuda.so`, or who search for the file.
+        let libraries = front.libraries(self.installation, self.granted.software)?;
         let mut preload = Vec::new();
-        if let Some(driver) = &driver {
-            // Preloading beats a program's RPATH and a script that resets the library path. The
-            // library path is for those who ask for `libcuda.so`, or who search for the file.
-            preload.push(self.scratch.link(driver, "libcuda.so.1")?);
-            self.scratch.link(driver, "libcuda.so")?;
-            let nvml = match access {
-                Access::Worker(_) => self.installation.client_nvml()?,
-                // The software device's driver is also its NVML.
-                Access::Direct(_) => driver.clone(),
-            };
-            preload.push(self.scratch.link(&nvml, "libnvidia-ml.so.1")?);
-            self.scratch.link(&nvml, "libnvidia-ml.so")?;
-            // NVIDIA's runtime runs only on NVIDIA's driver. If a program loads it by its full path,
-            // imports still bind to ours, which the loader met first.
-            preload.extend(self.scratch.link_each(self.installation.runtime()?)?);
-            // NVIDIA's math libraries stay loaded behind this one, since they need each other's private functions.
-            let math = match access {
-                Access::Worker(_) => Some(self.installation.client_math()?),
-                Access::Direct(_) => self.installation.software_math().ok(),
-            };
-            preload
-                .extend(math.map(|it| self.scratch.link(&it, "libgpupool-math.so")).transpose()?);
+        for library in &libraries {
+            let link = self.scratch.link(&library.file, &library.name)?;
+            preload.extend(library.is_preloaded.then_some(link));
         }
-        // NVIDIA's NCCL runs only on NVIDIA's driver.
-        let has_nccl = self.wants_nccl || driver.is_some();
-        if has_nccl {
-            let nccl = self.installation.nccl()?;
-            preload.push(self.scratch.link(&nccl, "libnccl.so.2")?);
-            self.scratch.link(&nccl, "libnccl.so")?;
-        }
-        if self.granted.software {
-            preload.extend(self.scratch.link_each(self.installation.linker_stand_ins()?)?);
-        }
-        let folder = Vec::from_iter(has_nccl.then(|| self.scratch.path().to_owned()));
+        let folder = Vec::from_iter(libraries.first().map(|_| self.scratch.path().to_owned()));
         // The caller's preloads stay first: a sanitizer's runtime insists on that.
         set_or_remove(command, PRELOAD.0, join([callers(PRELOAD), preload]));
         set_or_remove(command, LIBRARY_PATH.0, join([folder, callers(LIBRARY_PATH)]));

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use gpupool_pool::granted::Granted;
 use gpupool_pool::{
     Client, Code, Error, Holder, Id, LONGEST_POLL, Lease, LeaseRequest, LeaseState,
 };
 
 use super::eviction;
-use super::granted::Granted;
 use super::keeper::{Errand, News, receive, send};
 use crate::Failure;
 use crate::options::DEFAULT_TIMEOUT;

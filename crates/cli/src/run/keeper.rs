@@ -12,10 +12,10 @@ use std::process::{Child, Stdio};
 
 use gpupool_node::Installation;
 use gpupool_pool::LeaseRequest;
+use gpupool_pool::granted::Granted;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::granted::Granted;
 use super::witness::block_all_signals;
 use crate::pool::Pool;
 use crate::{Failure, voice};

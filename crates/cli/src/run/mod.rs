@@ -4,7 +4,6 @@ mod check;
 mod demand;
 pub mod environment;
 mod eviction;
-mod granted;
 pub mod holding;
 mod keeper;
 pub mod observe;
@@ -24,6 +23,7 @@ use std::io::ErrorKind;
 use std::process::{Command, ExitCode};
 
 use gpupool_node::Installation;
+use gpupool_pool::granted::Route;
 use gpupool_wire::Secret;
 use gpupool_wire::control::Cut;
 
@@ -31,7 +31,7 @@ use self::environment::Access;
 use self::observe::Observer;
 use self::program::Program;
 use self::readings::Readings;
-use self::route::{Choice, Plan, Route};
+use self::route::{Choice, Plan};
 use self::scratch::Scratch;
 use self::source::Source;
 use crate::options::{OriginOptions, SoftOptions};

@@ -1,5 +1,6 @@
 //! Which route a program's calls take to each part of its lease. A pure decision.
 
+use gpupool_pool::granted::Route;
 use gpupool_wire::control::Driver;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -12,12 +13,6 @@ pub enum Choice {
     /// Through a worker on this machine, over shared memory
     Shm,
     /// Through a worker anywhere, over TLS
-    Tcp,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Route {
-    Shm,
     Tcp,
 }
 

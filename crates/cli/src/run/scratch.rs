@@ -54,15 +54,6 @@ impl Scratch {
         symlink(library, &link).map_err(Error::at(&link))?;
         Ok(link)
     }
-
-    /// Links each library under its own name.
-    pub fn link_each(
-        &self,
-        libraries: impl IntoIterator<Item = PathBuf>,
-    ) -> Result<Vec<PathBuf>, Error> {
-        let link = |library: PathBuf| self.link(&library, library.file_name().unwrap_or_default());
-        libraries.into_iter().map(link).collect()
-    }
 }
 
 impl Drop for Scratch {

@@ -3,13 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use gpupool_node::{Credentials, Installation, Inventory, Lease, Node, Server, Settings, Sharing};
+use gpupool_pool::granted::{Granted, Port};
 use gpupool_pool::{Demand, LeaseRequest};
 use gpupool_wire::Secret;
 use gpupool_wire::control::Terms;
 
 use super::Options;
 use super::environment::callers_library_path;
-use super::granted::{Granted, Port};
 use super::keeper::Keeper;
 use super::route::Choice;
 use super::scratch::Scratch;
@@ -86,6 +86,7 @@ impl Source {
             holder: Secret::random()?.public_name("holder"),
             demand: Demand { machine, ..options.demand.of_a_pool() },
             name: options.lease.clone(),
+            devices: Vec::new(),
             wait_ms: whole_milliseconds(terms.wait),
             timeout_ms: options.from.timeout.map(whole_milliseconds),
         };

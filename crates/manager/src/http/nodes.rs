@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use gpupool_pool::{Heartbeat, NodeStatus, Orders};
+use gpupool_pool::{Heartbeat, NodeStatus, Orders, Reservation};
 
 use super::extract::{ADMIN, Allowed, Body, NODE};
 use super::limiter::Allowance;
@@ -55,6 +55,24 @@ pub async fn drain(admin: Allowed<ADMIN>, Path(name): Path<String>) -> Answer<No
     responses((status = 200, description = "The node", body = NodeStatus)))]
 pub async fn undrain(admin: Allowed<ADMIN>, Path(name): Path<String>) -> Answer<NodeStatus> {
     Ok(Json(admin.change(|pool, _| pool.drain(&name, false)).await?))
+}
+
+/// Take a node out of the queue, and let one user's scheduler hand out its devices. Its leases go on.
+#[utoipa::path(put, path = "/v1/nodes/{name}/reservation", tag = "nodes", params(("name" = String, Path)),
+    request_body = Reservation, responses((status = 200, description = "The node", body = NodeStatus)))]
+pub async fn reserve(
+    admin: Allowed<ADMIN>,
+    Path(name): Path<String>,
+    Body(reservation): Body<Reservation>,
+) -> Answer<NodeStatus> {
+    Ok(Json(admin.change(|pool, _| pool.reserve(&name, Some(reservation))).await?))
+}
+
+/// Give a reserved node back to the queue. Its leases go on.
+#[utoipa::path(delete, path = "/v1/nodes/{name}/reservation", tag = "nodes", params(("name" = String, Path)),
+    responses((status = 200, description = "The node", body = NodeStatus)))]
+pub async fn unreserve(admin: Allowed<ADMIN>, Path(name): Path<String>) -> Answer<NodeStatus> {
+    Ok(Json(admin.change(|pool, _| pool.reserve(&name, None)).await?))
 }
 
 /// Forget a node that is lost.

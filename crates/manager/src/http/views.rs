@@ -4,7 +4,9 @@ use axum::Json;
 use axum::extract::Query;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use gpupool_pool::{Caller, Code, Problem, Role, Sample, Status, StatusQuery, Usage, UsageQuery};
+use gpupool_pool::{
+    Caller, Code, Problem, Reserved, Role, Sample, Status, StatusQuery, Usage, UsageQuery,
+};
 
 use super::extract::{ANYONE, Allowed, USER};
 use super::limiter::Allowance;
@@ -33,6 +35,17 @@ pub async fn status(
     large(user, "application/json", move |user| {
         let status = user.act(|pool, caller| pool.status(caller, &query))?;
         serde_json::to_string(&status).map_err(internal)
+    })
+    .await
+}
+
+/// List the devices that are reserved for the caller, and the caller's leases of such devices.
+#[utoipa::path(get, path = "/v1/reserved", tag = "views",
+    responses((status = 200, description = "The devices and leases", body = Reserved)))]
+pub async fn reserved(user: Allowed<USER>) -> Result<Response, Refusal> {
+    large(user, "application/json", |user| {
+        let reserved = user.act(|pool, caller| Ok(pool.reserved(caller)))?;
+        serde_json::to_string(&reserved).map_err(internal)
     })
     .await
 }

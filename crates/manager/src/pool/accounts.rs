@@ -82,6 +82,14 @@ impl Pool {
         Quota { user: user.to_owned(), gpus: limit, in_use: gpus(self.used_by(user)) }
     }
 
+    pub(super) fn known_user(&self, user: &str) -> Result<(), Problem> {
+        let known = |token: &TokenRecord| token.name == user && token.role != Role::Node;
+        if !self.quotas.contains_key(user) && !self.tokens.values().any(known) {
+            return Err(Code::NotFound.because(format!("no user is {user}; create a token first")));
+        }
+        Ok(())
+    }
+
     pub(super) fn used_by(&self, user: &str) -> Weight {
         self.in_use.get(user).copied().unwrap_or_default()
     }
@@ -90,10 +98,7 @@ impl Pool {
     pub fn set_quota(&mut self, user: &str, limit: Option<f64>) -> Result<Quota, Problem> {
         checks::name("a user's name", user)?;
         ensure(limit.is_none_or(|it| (0.0..=1e6).contains(&it)), "gpus must be from 0 to 1000000")?;
-        let known = |token: &TokenRecord| token.name == user && token.role != Role::Node;
-        if !self.quotas.contains_key(user) && !self.tokens.values().any(known) {
-            return Err(Code::NotFound.because(format!("no user is {user}; create a token first")));
-        }
+        self.known_user(user)?;
         #[expect(clippy::cast_possible_truncation, reason = "its range was just checked")]
         let limit = limit.map(|limit| (limit * 1000.0).round() as Weight);
         match limit {

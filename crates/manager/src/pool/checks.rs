@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use gpupool_pool::{Code, Heartbeat, HoldingState, Inventory, LeaseRequest, Problem};
+use gpupool_pool::{Code, Demand, Heartbeat, HoldingState, Inventory, LeaseRequest, Problem};
+use gpupool_wire::MAX_PARTS;
 use gpupool_wire::control::TIMEOUTS;
 
 use super::{Millis, words};
@@ -45,6 +46,9 @@ pub fn request(request: &LeaseRequest) -> Result<(), Problem> {
         return Err(Code::Malformed.because(format_args!("needs: {why}")));
     }
     ensure(demand.gpus > 0, "gpus must be at least 1")?;
+    if !request.devices.is_empty() {
+        named_devices(request)?;
+    }
     ensure(
         demand.slice.is_none() || (demand.memory_bytes, demand.compute_percent) == (None, None),
         "a slice has its own memory and compute; ask for a slice or for a share",
@@ -61,6 +65,26 @@ pub fn request(request: &LeaseRequest) -> Result<(), Problem> {
             .timeout_ms
             .is_none_or(|it| TIMEOUTS.contains(&std::time::Duration::from_millis(it))),
         "timeout_ms must be from 100 ms to 24 h",
+    )
+}
+
+fn named_devices(request: &LeaseRequest) -> Result<(), Problem> {
+    let LeaseRequest { devices, demand, .. } = request;
+    ensure(
+        devices.len() <= MAX_PARTS,
+        format_args!("a lease may have {MAX_PARTS} devices at most"),
+    )?;
+    devices.iter().try_for_each(|device| name("a device's name", device))?;
+    ensure(
+        devices.iter().collect::<HashSet<_>>().len() == devices.len(),
+        "a device is named twice",
+    )?;
+    ensure(request.name.is_some(), "a lease that names its devices needs a name")?;
+    let Demand { gpus, offload_bytes, .. } = *demand;
+    ensure(
+        gpus as usize == devices.len()
+            && *demand == Demand { gpus, offload_bytes, ..Demand::default() },
+        "with devices, the demand has only gpus, which is their number, and offload_bytes",
     )
 }
 

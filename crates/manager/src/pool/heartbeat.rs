@@ -48,7 +48,8 @@ impl Pool {
         self.admit(caller, &beat, &mut heartbeat)?;
         if beat.leaving {
             self.lose_node(&beat.node, "was stopped");
-            if !self.nodes[name].record.drained {
+            let record = &self.nodes[name].record;
+            if !record.drained && record.reserved.is_none() {
                 self.forget_node(name);
             }
         } else {
@@ -116,6 +117,7 @@ impl Pool {
                 started_ms: beat.started_ms,
                 inventory: inventory.clone(),
                 drained: known.is_some_and(|node| node.record.drained),
+                reserved: known.and_then(|node| node.record.reserved.clone()),
             };
             if same.is_none() && known.is_some_and(|node| !node.lost) {
                 self.lose_node(name, "was restarted");
@@ -272,7 +274,7 @@ impl Pool {
         let (mut parts, mut peers) = (Vec::new(), Vec::new());
         for stake in &record.stakes {
             let identity = &self.nodes.get(&*stake.node)?.record.identity;
-            for (index, claims) in stake.parts(&record.demand).enumerate() {
+            for (index, claims) in stake.parts().enumerate() {
                 let key = self.key(record, stake, index);
                 if stake.order == order {
                     parts.push(OrderedPart { key, claims: claims.to_vec() });

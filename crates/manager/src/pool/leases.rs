@@ -42,15 +42,17 @@ impl Pool {
     /// acknowledged once the mark is saved.
     pub fn ask(&mut self, caller: &Caller, request: LeaseRequest) -> Result<(Id, Mark), Problem> {
         checks::request(&request)?;
-        let LeaseRequest { holder, demand, name, wait_ms, timeout_ms } = request;
+        let LeaseRequest { holder, demand, name, devices, wait_ms, timeout_ms } = request;
         let user = &caller.name;
         let wait_until = self.now + wait_ms.min(LONGEST_TIME);
         let asked = self.by_holder.get(&(user.clone(), holder.clone()));
+        // A scheduler keeps no state, so it asks for a lost lease anew in the same words.
+        let asked = asked.filter(|id| devices.is_empty() || self.leases.contains_key(id));
         let named = || self.by_name.get(&(user.clone(), name.clone()?));
         if let Some(record) = asked.or_else(named).and_then(|id| self.record(*id)) {
             // Each rank chooses its own route.
             let demand = Demand { machine: record.demand.machine.clone(), ..demand };
-            if (&record.demand, &record.name) != (&demand, &name) {
+            if (&record.demand, &record.name, &record.devices) != (&demand, &name, &devices) {
                 return Err(Code::Conflict.because(format!(
                     "lease {} has this {} and is for {}; ask for the same, or use another",
                     record.id,
@@ -62,7 +64,11 @@ impl Pool {
         }
 
         self.can_save()?;
-        let weight = self.least_weight(&demand)?;
+        let weight = if devices.is_empty() {
+            self.least_weight(&demand)?
+        } else {
+            self.weigh_named(user, &devices, demand.offload_bytes)?
+        };
         self.within_quota(user, weight)?;
         let record = LeaseRecord {
             place: self.next_place(user)?,
@@ -70,8 +76,9 @@ impl Pool {
             user: user.clone(),
             tokens: [caller.token].into(),
             name,
-            real: !demand.soft && self.has_real_gpus(),
+            real: devices.is_empty() && !demand.soft && self.has_real_gpus(),
             demand,
+            devices,
             holders: [holder].into(),
             timeout: timeout_ms.unwrap_or(self.timeout),
             requested: self.now,
@@ -82,7 +89,7 @@ impl Pool {
             ended: None,
         };
         let id = record.id;
-        self.observe(&record.demand);
+        self.observe(&record);
         self.add_lease(record);
         self.schedule();
         if self.leases[&id].record.state() == LeaseState::Waiting {
@@ -175,7 +182,7 @@ impl Pool {
                 let node = self.nodes.get_mut(&*stake.node);
                 node.is_some_and(|node| node.hold(stake, id, offload, phase))
             });
-            self.observe(&record.demand);
+            self.observe(&record);
             self.add_lease(record);
             if !held {
                 self.end(id, Cause::Other, "its devices are no longer in the pool".into());
@@ -308,7 +315,7 @@ impl Pool {
         let Some(record) = self.leases.get_mut(&id).map(|lease| &mut lease.record) else { return };
         let mut waiting = record.stakes.iter_mut().filter(|stake| stake.ready.is_none());
         let Some(stake) = waiting.find(|stake| stake.order == order) else { return };
-        if !stake.parts(&record.demand).map(<[_]>::len).eq(ready.parts.iter().map(Vec::len)) {
+        if !stake.parts().map(<[_]>::len).eq(ready.parts.iter().map(Vec::len)) {
             let why = format!("node {} made other devices ready than were ordered", stake.node);
             return self.interrupt(id, Cause::Other, why);
         }
@@ -343,7 +350,9 @@ impl Pool {
         self.withdraw(&lease.record);
         let record = &mut lease.record;
         record.stakes.clear();
-        record.weight = self.least_weight(&record.demand).unwrap_or(record.weight);
+        if !record.is_scheduled_outside() {
+            record.weight = self.least_weight(&record.demand).unwrap_or(record.weight);
+        }
         record.wait_until = record.wait_until.max(self.now + self.timeout / 4);
         self.queue.insert(record.place, id);
         self.leases.insert(id, lease);

@@ -14,6 +14,7 @@ mod leases;
 mod nodes;
 mod queue;
 mod records;
+mod reserved;
 #[cfg(test)]
 pub mod rig;
 #[cfg(test)]

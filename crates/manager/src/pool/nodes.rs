@@ -8,15 +8,18 @@ use gpupool_pool::{Cause, Code, Demand, DeviceReport, Id, Inventory, NodeStatus,
 use gpupool_wire::telemetry::Telemetry;
 
 use super::records::Stake;
+use super::reserved::{self, Piece};
 use super::{Change, Millis, NodeRecord, Pool, Topic, words};
 
 pub struct Node {
     pub record: NodeRecord,
     /// What is held. A device that time alone will not free is `Out`.
     pub room: placement::Node,
-    /// The node with nothing held, and only its failed and spare devices `Out`.
+    /// The node with nothing held, and only its failed, spare and reserved devices `Out`.
     pub ideal: placement::Node,
     pub devices: Vec<Device>,
+    /// What each GPU is offered as, while the node is reserved.
+    pub pieces: Vec<Vec<Piece>>,
     /// By order.
     pub holdings: BTreeMap<Id, Holding>,
     pub heard: Millis,
@@ -62,6 +65,7 @@ impl Node {
             room: empty.clone(),
             ideal: empty,
             devices: vec![Device::default(); inventory.gpus.len()],
+            pieces: Vec::new(),
             record,
             holdings: BTreeMap::new(),
             heard: now,
@@ -71,8 +75,16 @@ impl Node {
             changed: revision,
             confirmed: false,
         };
-        node.refresh();
+        node.cut();
         node
+    }
+
+    /// Follows the reservation of its record.
+    pub fn cut(&mut self) {
+        let gpus = || self.record.inventory.gpus.iter();
+        let reservation = self.record.reserved.iter();
+        self.pieces = reservation.flat_map(|it| gpus().map(|gpu| reserved::cut(gpu, it))).collect();
+        self.refresh();
     }
 
     pub fn is_online(&self) -> bool {
@@ -105,13 +117,14 @@ impl Node {
     /// Tells placement the state of each device.
     pub fn refresh(&mut self) {
         for (index, device) in self.devices.iter().enumerate() {
+            let is_aside = device.spare || self.record.reserved.is_some();
             let room = match device {
-                _ if device.spare || !self.is_sound(index) => Status::Out,
+                _ if is_aside || !self.is_sound(index) => Status::Out,
                 Device { stray: true, .. } => Status::Busy,
                 _ => Status::Ready,
             };
             self.room.set_status(index, room);
-            let out = device.spare || device.report.failure.is_some();
+            let out = is_aside || device.report.failure.is_some();
             self.ideal.set_status(index, if out { Status::Out } else { Status::Ready });
         }
     }

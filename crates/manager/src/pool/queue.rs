@@ -14,7 +14,7 @@ use gpupool_wire::MAX_PARTS;
 use super::leases::Lease;
 use super::nodes::{Node, Phase};
 use super::records::{Place, Stake};
-use super::{Pool, Topic, Weight, words};
+use super::{LeaseRecord, Pool, Topic, Weight, words};
 
 const MAX_QUEUE: usize = 10_000;
 const MAX_QUEUED_BY_USER: usize = 1000;
@@ -59,9 +59,11 @@ impl Pool {
         wanted
     }
 
-    pub(super) fn observe(&mut self, demand: &Demand) {
-        let wanted = self.wanted(demand);
-        self.mix.observe(&wanted);
+    pub(super) fn observe(&mut self, record: &LeaseRecord) {
+        if !record.is_scheduled_outside() {
+            let wanted = self.wanted(&record.demand);
+            self.mix.observe(&wanted);
+        }
     }
 
     /// The least that a demand can count for in a quota. It fails if the pool could never meet it.
@@ -101,9 +103,15 @@ impl Pool {
     fn aside(&self) -> String {
         let devices = || self.nodes.values().flat_map(|node| &node.devices);
         let failed = devices().filter(|device| device.report.failure.is_some()).count();
-        match (failed, devices().filter(|device| device.spare).count()) {
-            (0, 0) => String::new(),
-            (failed, spare) => format!(" (not counting {failed} failed and {spare} spare)"),
+        let reserved = self.nodes.values().filter(|node| node.record.reserved.is_some());
+        let reserved: usize = reserved.map(|node| node.devices.len()).sum();
+        match (failed, devices().filter(|device| device.spare).count(), reserved) {
+            (0, 0, 0) => String::new(),
+            (0, 0, _) => format!(" (not counting {reserved} reserved)"),
+            (_, spare, 0) => format!(" (not counting {failed} failed and {spare} spare)"),
+            (_, spare, _) => {
+                format!(" (not counting {failed} failed, {spare} spare and {reserved} reserved)")
+            }
         }
     }
 
@@ -162,6 +170,11 @@ impl Pool {
             let [quota, used] = [*quota, used].map(words::weight);
             return Err(format!("room in your quota of {quota}: you hold {used}"));
         }
+        if record.is_scheduled_outside() {
+            let placed = self.place_named(record)?;
+            self.grant(id, placed);
+            return Ok(());
+        }
         if record.real && !self.has_real_gpus() {
             return Err("a node with real GPUs: the last has left the pool".into());
         }
@@ -195,7 +208,9 @@ impl Pool {
             words += " on this machine";
         }
         let suits = |node: &Node, index| {
-            node.is_placed_for(demand) && node.room.least_weight(index, wanted).is_some()
+            node.is_placed_for(demand)
+                && node.record.reserved.is_none()
+                && node.room.least_weight(index, wanted).is_some()
         };
         let kept = pass.kept.iter().map(|(name, index)| (&self.nodes[name], *index));
         if kept.into_iter().any(|(node, index)| suits(node, index) && node.room.idle(index) > 0) {

@@ -4,9 +4,10 @@
 
 use std::collections::BTreeSet;
 
+use gpupool_placement::Hold;
 use gpupool_pool::{
-    Claim, Demand, Device, Direct, Ending, Id, Inventory, LeaseState, NodeIdentity, Role, Settings,
-    UsageRecord,
+    Claim, Demand, Device, Direct, Ending, Id, Inventory, LeaseState, NodeIdentity, Reservation,
+    Role, Settings, UsageRecord,
 };
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +57,8 @@ pub struct NodeRecord {
     pub started_ms: u64,
     pub inventory: Inventory,
     pub drained: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<Reservation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,6 +69,9 @@ pub struct LeaseRecord {
     pub tokens: BTreeSet<Id>,
     pub name: Option<String>,
     pub demand: Demand,
+    /// The reserved devices that it names, if an outside scheduler chose them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<String>,
     /// The pool had real GPUs when it was asked, so software devices will not do if those leave.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub real: bool,
@@ -89,6 +95,11 @@ impl LeaseRecord {
             Self { stakes, .. } if stakes.is_empty() => LeaseState::Waiting,
             _ => LeaseState::Starting,
         }
+    }
+
+    /// Only that scheduler knows whether the lease is still needed, and it may be down for any length of time.
+    pub fn is_scheduled_outside(&self) -> bool {
+        !self.devices.is_empty()
     }
 
     pub fn labels(&self) -> Vec<String> {
@@ -118,8 +129,9 @@ pub struct Stake {
 
 impl Stake {
     /// The claims of each part. A process sees only one MIG instance, so each is a part by itself.
-    pub fn parts(&self, demand: &Demand) -> std::slice::Chunks<'_, Claim> {
-        self.claims.chunks(if demand.slice.is_some() { 1 } else { usize::MAX })
+    pub fn parts(&self) -> impl Iterator<Item = &[Claim]> {
+        let is_gpu = |claim: &Claim| matches!(claim.hold, Hold::Whole | Hold::Share { .. });
+        self.claims.chunk_by(move |one, next| is_gpu(one) && is_gpu(next))
     }
 }
 

@@ -24,7 +24,9 @@ pub struct Notice {
 impl Pool {
     pub(super) fn expire_leases(&mut self) {
         let now = self.now;
-        let is_silent = |lease: &Lease, heard: &Millis| now - heard > lease.record.timeout;
+        let is_silent = |lease: &Lease, heard: &Millis| {
+            now - heard > lease.record.timeout && !lease.record.is_scheduled_outside()
+        };
         let is_timed = self.settings.longest_ms > 0 || self.settings.idle_ms > 0;
         let concerns = |lease: &&Lease| {
             is_timed
@@ -51,7 +53,9 @@ impl Pool {
                     let why = format!("its nodes were not ready in {}", words::span(TIME_TO_START));
                     self.interrupt(id, Cause::Other, why);
                 }
-                LeaseState::Active => self.enforce_times(id),
+                LeaseState::Active if !lease.record.is_scheduled_outside() => {
+                    self.enforce_times(id)
+                }
                 _ => {}
             }
         }
@@ -113,15 +117,19 @@ impl Pool {
 
     /// How long a node may keep the lease if it hears no more.
     pub(super) fn hard_expiry(&self, lease: &Lease) -> Option<Millis> {
-        let limit = Some(self.settings.longest_ms).filter(|limit| *limit > 0)?;
+        let limit = self.longest(lease)?;
         let notice = lease.notices[0].filter(|notice| notice.limit == limit);
         let notice = notice.map_or(self.notice_of(limit), |it| it.ends.saturating_sub(self.now));
         Some(limit.saturating_sub(self.age(lease)).max(notice) + EXPIRY_SLACK)
     }
 
     pub(super) fn is_overdue(&self, id: Id) -> bool {
-        let limit = self.settings.longest_ms;
-        limit > 0 && self.leases.get(&id).is_some_and(|lease| self.age(lease) >= limit)
+        let lease = self.leases.get(&id);
+        lease.is_some_and(|it| self.longest(it).is_some_and(|limit| self.age(it) >= limit))
+    }
+
+    fn longest(&self, lease: &Lease) -> Option<Millis> {
+        Some(self.settings.longest_ms).filter(|it| *it > 0 && !lease.record.is_scheduled_outside())
     }
 
     /// Holds back as many idle devices as the settings say, less one for each that is failed or lost.
@@ -133,7 +141,7 @@ impl Pool {
         // By model: how many there are, and how many of them are missing.
         let mut models = BTreeMap::<&str, (usize, usize)>::new();
         let mut candidates = Vec::new();
-        for (name, node) in &self.nodes {
+        for (name, node) in self.nodes.iter().filter(|(_, node)| node.record.reserved.is_none()) {
             let gpus = node.devices.iter().zip(&node.record.inventory.gpus);
             for (index, (device, gpu)) in gpus.enumerate() {
                 let model = models.entry(&gpu.device.model).or_default();

@@ -115,6 +115,7 @@ impl Pool {
             allotted: gpus((0..node.devices.len()).map(|index| allotted(node, index)).sum()),
             host_memory_bytes: node.record.inventory.host_memory_bytes,
             offload_bytes: node.holdings.values().map(|it| it.allotment.host.memory).sum(),
+            reserved: node.record.reserved.clone(),
         }
     }
 
@@ -137,23 +138,12 @@ impl Pool {
                 start: None,
                 telemetry: None,
             };
-            let slice = match hold {
-                Hold::Whole => None,
-                Hold::Share { memory, compute } => {
-                    tenant.memory_bytes = Some(*memory);
-                    tenant.compute_percent = compute.map(|thousandths| thousandths / 10);
-                    None
-                }
-                Hold::Slice { profile, start } => {
-                    let profile = gpu.device.profiles.iter().find(|it| it.id == *profile);
-                    profile.map(|profile| (&profile.name, profile.memory, *start))
-                }
-                Hold::Instance { index } => {
-                    gpu.device.instances.get(*index).map(|it| (&it.profile, it.memory, it.start))
-                }
-            };
-            if let Some((name, memory, start)) = slice {
-                (tenant.slice, tenant.memory_bytes) = (Some(name.clone()), Some(memory));
+            if let Hold::Share { memory, compute } = hold {
+                tenant.memory_bytes = Some(*memory);
+                tenant.compute_percent = compute.map(|thousandths| thousandths / 10);
+            }
+            if let Some((name, memory, start)) = gpu.device.slice(*hold) {
+                (tenant.slice, tenant.memory_bytes) = (Some(name.to_owned()), Some(memory));
                 (tenant.start, tenant.telemetry) = (Some(start), holding.slices.get(part).cloned());
             }
             tenant
@@ -178,7 +168,7 @@ impl Pool {
         }
     }
 
-    fn lease_status(&self, lease: &Lease) -> LeaseStatus {
+    pub(super) fn lease_status(&self, lease: &Lease) -> LeaseStatus {
         let record = &lease.record;
         LeaseStatus {
             id: record.id,
@@ -268,6 +258,7 @@ fn device_state(node: &Node, index: usize) -> DeviceState {
         (device.stray || !node.room.holds(index).is_empty(), DeviceState::Releasing),
         (device.report.outside.is_some(), DeviceState::Outside),
         (node.record.drained, DeviceState::Drained),
+        (node.record.reserved.is_some(), DeviceState::Reserved),
         (device.spare, DeviceState::Spare),
     ];
     states.into_iter().find(|(is, _)| *is).map_or(DeviceState::Free, |(_, state)| state)

@@ -24,6 +24,8 @@ pub const MIGRATIONS: &[&str] = &["
         PRIMARY KEY (ended_ms, lease)
     );
     CREATE TABLE history (time INTEGER PRIMARY KEY, record TEXT NOT NULL);
+", "
+    -- No table changes. An older manager would ignore nodes' reservations, and lease their devices itself.
 "];
 
 /// It applies all that are missing or none, and writes nothing to a database that it refuses.

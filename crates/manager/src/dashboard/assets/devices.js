@@ -21,6 +21,7 @@ const OF_A_SLICE = ["SM use", "Occupancy", "Bandwidth", "Memory"];
 
 const EXPLANATIONS = {
   spare: "Held back to replace a device that fails.",
+  reserved: "An outside scheduler hands it out.",
   releasing: "Its node is clearing an ended lease.",
   offline: "Its node is not reporting.",
 };

@@ -221,6 +221,7 @@ impl World {
             ];
             let kind = self.random.usize(..demands.len());
             let request = LeaseRequest {
+                devices: Vec::new(),
                 holder: format!("job {}", self.jobs.len()),
                 demand: demands[kind].clone(),
                 name: self.chance(30).then(|| format!("kind {kind}")),

@@ -1,5 +1,6 @@
 mod faults;
 mod leasing;
+mod reserved;
 mod upkeep;
 
 use gpupool_pool::{Cause, Code, LeaseState, Problem};

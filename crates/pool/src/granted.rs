@@ -1,4 +1,4 @@
-//! A lease as `run` sees it, whether a private node, a named one or a pool granted it.
+//! A lease as its holder sees it, whether a private node, a named one or a pool granted it.
 
 use std::time::Duration;
 
@@ -6,7 +6,12 @@ use gpupool_wire::control::{Device, Driver, Grant, LeaseKey};
 use gpupool_wire::{Channel, Endpoint, Fingerprint, Ticket};
 use serde::{Deserialize, Serialize};
 
-use super::route::Route;
+/// How a program's calls reach the workers of one part.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    Shm,
+    Tcp,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Granted {
@@ -44,11 +49,11 @@ impl Granted {
         Self { parts: parts.collect(), software, direct }
     }
 
-    pub fn by_a_pool(parts: Vec<gpupool_pool::Part>) -> Self {
+    pub fn by_a_pool(parts: Vec<crate::Part>) -> Self {
         let software = parts.iter().any(|part| part.software);
         let direct = parts.first().and_then(|part| part.direct.clone());
         let direct = direct.map(|it| Driver { library: it.library, soft_config: it.soft_config });
-        let device = |it: gpupool_pool::Device| Device {
+        let device = |it: crate::Device| Device {
             uuid: it.uuid.0,
             name: it.name,
             memory_bytes: it.memory_bytes,
