@@ -12,6 +12,7 @@ STAGE := $(or $(CARGO_TARGET_DIR),target)/stage
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 CONDA := $(shell command -v micromamba || command -v conda)
 POCL = $(abspath $(VENV))/pocl
+KUBERNETES ?= $(abspath $(VENV))/kubernetes
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
 .PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-nvidia test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python test-examples bench-examples
@@ -58,9 +59,10 @@ test-compat: $(COMPAT_VENV)/installed $(COMPAT_VENV)/toolkits/installed
 	$(PYTHON) scripts/stage.py --release
 	$(COMPAT_VENV)/bin/python -m pytest tests/compat $(PYTEST_FLAGS)
 
-test-cluster: build $(VENV)/tests.installed
+test-cluster: build $(VENV)/tests.installed $(VENV)/cluster.installed $(KUBERNETES)/bin/kube-apiserver
 	scripts/debian_packages.sh munge slurm-client slurmctld slurmd
-	$(BIN)/python -m pytest -m cluster $(PYTEST_FLAGS)
+	$(PYTHON) scripts/stage.py --no-build -p gpupool-kubernetes
+	GPUPOOL_TEST_KUBERNETES="$(abspath $(KUBERNETES))/bin" $(BIN)/python -m pytest -m cluster $(PYTEST_FLAGS)
 
 test-nvidia: $(NVIDIA_VENV)/installed
 	$(PYTHON) scripts/stage.py
@@ -114,6 +116,14 @@ $(BIN)/pip:
 $(COMPAT_VENV)/installed: tests/compat/requirements.txt examples/requirements.txt
 	$(PYTHON) -m venv $(COMPAT_VENV)
 	$(COMPAT_VENV)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
+	touch $@
+
+$(KUBERNETES)/bin/kube-apiserver:
+	$(or $(CONDA),$(error installing Kubernetes takes micromamba or conda)) create --quiet --yes --prefix $(KUBERNETES) \
+	    --override-channels --channel conda-forge etcd kubernetes-server=1.34 kubernetes-client=1.34
+
+$(VENV)/cluster.installed: tests/cluster/requirements.txt | $(BIN)/pip
+	$(PIP) install --quiet --requirement $<
 	touch $@
 
 $(NVIDIA_VENV)/installed: tests/nvidia/requirements.txt

@@ -17,7 +17,7 @@ def pack(archive: Path) -> None:
     """Build everything in the release profile, and write the archive."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, NAME)
-        stage.build(list(stage.PACKAGES), release=True)
+        stage.build(list(stage.USUAL), release=True)
         stage.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", "."])
         for built, _ in stage.CONFORMANCE.values():
             stage.install(stage.target_dir() / "release" / built, folder / built)

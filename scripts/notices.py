@@ -1,8 +1,12 @@
-"""Gather the licences of the crates that are compiled into gpupool's binaries. Run alone, it prints them."""
+"""Gather the licences of the crates that are compiled into gpupool's binaries.
+
+Run alone, it prints them: for the packages that are named, or else for the wheel's.
+"""
 
 import json
 import re
 import subprocess
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -55,4 +59,4 @@ def gather(packages: Iterable[str]) -> str:
 
 
 if __name__ == "__main__":
-    print(gather(stage.INSTALLED | stage.EXTENSION), end="")
+    print(gather(sys.argv[1:] or stage.INSTALLED | stage.EXTENSION), end="")

@@ -35,7 +35,10 @@ INSTALLED = {
 CONFORMANCE = {"gpupool-conformance": ("gpupool-conformance", "bin/gpupool-conformance")}
 # The Python package's core. It belongs beside the package's sources, not under the prefix.
 EXTENSION = {"gpupool-python": ("libgpupool_python.so", "gpupool/_core.abi3.so")}
-PACKAGES = INSTALLED | CONFORMANCE | EXTENSION
+# Staged only when it is named: it goes in the container image.
+KUBERNETES = {"gpupool-kubernetes": ("gpupool-kubernetes", "bin/gpupool-kubernetes")}
+USUAL = INSTALLED | CONFORMANCE | EXTENSION
+PACKAGES = USUAL | KUBERNETES
 CUDA_VERSIONS = (12, 13)
 
 
@@ -119,7 +122,7 @@ def main() -> None:
     parser.add_argument("--prefix", type=Path, default=target_dir() / "stage", help="default: %(default)s")
     parser.add_argument("-p", "--package", action="append", choices=PACKAGES, help="stage only these")
     args = parser.parse_args()
-    packages = args.package or list(PACKAGES)
+    packages = args.package or list(USUAL)
     try:
         if not args.no_build:
             build(packages, release=args.release)
