@@ -81,14 +81,19 @@ def install(source: Path, destination: Path) -> None:
         copy.replace(destination)
 
 
-def install_versioned(destination: Path, *inputs: str) -> None:
-    """Compile a library whose version node is named as it is, which is how NVIDIA's are."""
+def install_compiled(destination: Path, *inputs: str) -> None:
+    """Compile a library from C or assembly."""
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, destination.name)
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        flags = ["-shared", "-fPIC", "-O2", "-s", f"-Wl,-soname,{destination.name},--default-symver"]
+        flags = ["-shared", "-fPIC", "-O2", "-s", f"-Wl,-soname,{destination.name}"]
         run([*compiler, *flags, "-o", str(library), *inputs])
         install(library, destination)
+
+
+def install_versioned(destination: Path, *inputs: str) -> None:
+    """Compile a library whose version node is named as it is, which is how NVIDIA's are."""
+    install_compiled(destination, "-Wl,--default-symver", *inputs)
 
 
 def install_front(core: Path, soname: str, exports: Mapping[str, str]) -> None:
@@ -100,11 +105,12 @@ def install_front(core: Path, soname: str, exports: Mapping[str, str]) -> None:
 
 
 def lay_out(prefix: Path, packages: list[str], *, release: bool, python: Path = ROOT / "python") -> None:
-    """Put the packages, their fronts and the nvJitLink stand-ins under `prefix`; the extension, under `python`."""
+    """Put the packages, their fronts and the compilers' stand-ins under `prefix`; the extension, under `python`."""
     for package in packages:
         built, place = PACKAGES[package]
         folder = python if package in EXTENSION else prefix
         install(target_dir() / ("release" if release else "debug") / built, folder / place)
+    install_compiled(prefix / "lib/gpupool/nvrtc/libgpupool-nvrtc.so", "nvrtc/lookup.c", "-ldl", "-pthread")
     for major in CUDA_VERSIONS:
         stand_in = prefix / f"lib/gpupool/nvjitlink/libnvJitLink.so.{major}"
         sources = ("nvjitlink/stand_in.c", "nvjitlink/nvidia.c")

@@ -28,6 +28,7 @@ FILES = {
     "data/lib/gpupool/soft/libgpupool-softmath.so",
     "data/lib/gpupool/nvjitlink/libnvJitLink.so.12",
     "data/lib/gpupool/nvjitlink/libnvJitLink.so.13",
+    "data/lib/gpupool/nvrtc/libgpupool-nvrtc.so",
 }
 
 

@@ -63,7 +63,7 @@ impl Front {
             libraries.extend(versioned(installation.nccl()?, "libnccl.so", 2));
         }
         if software {
-            libraries.extend(installation.linker_stand_ins()?.map(as_it_is));
+            libraries.extend(installation.compiler_stand_ins()?.map(as_it_is));
         }
         Ok(libraries)
     }

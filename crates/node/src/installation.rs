@@ -74,9 +74,9 @@ impl Installation {
     }
 
     /// The stand-ins that make a program hand PTX to the software device.
-    pub fn linker_stand_ins(&self) -> Result<[PathBuf; 2], Error> {
+    pub fn compiler_stand_ins(&self) -> Result<[PathBuf; 3], Error> {
         let version = |major: u8| self.file(&format!("nvjitlink/libnvJitLink.so.{major}"));
-        Ok([version(12)?, version(13)?])
+        Ok([version(12)?, version(13)?, self.file("nvrtc/libgpupool-nvrtc.so")?])
     }
 
     fn file(&self, name: &str) -> Result<PathBuf, Error> {

@@ -69,7 +69,7 @@ impl Checkup<'_> {
         let clients =
             files.client().and(files.client_nvml()).and(files.nccl()).and(files.runtime());
         let clients = clients.and(files.client_math());
-        let all = files.worker().and(clients).and(files.software()).and(files.linker_stand_ins());
+        let all = files.worker().and(clients).and(files.software()).and(files.compiler_stand_ins());
         let found =
             all.map(|_| format!("{} at {}", env!("CARGO_PKG_VERSION"), files.command().display()));
         self.report("gpupool", found, REINSTALL)
