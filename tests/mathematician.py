@@ -165,6 +165,13 @@ def systems():
         on_a = Matrices(np.ones((2, n, n), kind))
         do(f"cublas{letter}getrfBatched", blas, n, on_a.listed(), on_a.leading, pivots, infos, 2)
         infos.expect([2, 2])
+        # Empty matrices need no list.
+        do(f"cublas{letter}trsmBatched", blas, 0, 0, 0, 0, 0, 3, alpha, None, 1, None, 1, 2)
+        do(f"cublas{letter}getrsBatched", blas, 0, 0, 3, None, 1, None, None, 1, byref(c_int()), 2)
+        on_c = Matrices(c := noise(kind, 2, n, 3))
+        tail = (alpha, on_c.listed(), on_c.leading, 2)
+        do(f"cublas{letter}gemmBatched", blas, 0, 0, n, 3, 0, alpha, None, n, None, 1, *tail)
+        on_c.expect(alpha * c)
 
 
 def epilogues():

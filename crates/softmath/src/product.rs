@@ -65,7 +65,8 @@ impl Operand {
 
     pub fn reach<'a>(&self, memory: &'a Memory, is_written: bool) -> Outcome<Batch<'a>> {
         let reach = if is_written { Layout::writable } else { Layout::readable };
-        if !self.is_listed {
+        // Callers pass no list for matrices that are empty.
+        if !self.is_listed || self.layout.count() == 0 {
             return reach(self.layout, memory).map(Batch::Strided);
         }
         let count = self
