@@ -8,6 +8,7 @@ FLAGS =
 BIN := $(VENV)/bin
 NVIDIA_VENV ?= $(VENV)-nvidia
 COMPAT_VENV ?= $(VENV)-compat
+PYTORCH_ENV ?= $(VENV)-pytorch
 STAGE := $(or $(CARGO_TARGET_DIR),target)/stage
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 CONDA := $(shell command -v micromamba || command -v conda)
@@ -16,6 +17,7 @@ KUBERNETES ?= $(abspath $(VENV))/kubernetes
 CUDA_INCLUDE = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/include
 
 .PHONY: demo test lint build test-rust test-python test-collectives test-package test-cluster test-compat test-nvidia test-packaging wheel bundle bench-replay bench-advise bench-kernels bench-python test-examples bench-examples
+.PHONY: test-pytorch bench-pytorch
 .NOTPARALLEL:
 
 # Staging completes the package in place.
@@ -68,6 +70,10 @@ test-nvidia: $(NVIDIA_VENV)/installed
 	$(PYTHON) scripts/stage.py
 	$(NVIDIA_VENV)/bin/python -m pytest tests/nvidia $(PYTEST_FLAGS)
 
+test-pytorch: $(PYTORCH_ENV)/installed
+	$(PYTHON) scripts/stage.py --release
+	$(PYTORCH_ENV)/bin/python -m pytest tests/pytorch $(PYTEST_FLAGS)
+
 test-packaging: $(VENV)/tests.installed
 	$(BIN)/python -m pytest -m release $(PYTEST_FLAGS)
 
@@ -96,6 +102,10 @@ endif
 bench-python: $(VENV)/examples.installed
 	$(PYTHON) scripts/stage.py --release
 	$(STAGE)/bin/gpupool run --local $(FLAGS) -- $(BIN)/python scripts/bench_python.py
+
+bench-pytorch: $(PYTORCH_ENV)/installed
+	$(PYTHON) scripts/stage.py --release
+	$(PYTORCH_ENV)/bin/python scripts/bench_pytorch.py $(FLAGS)
 
 wheel: $(BIN)/pip
 	$(PIP) wheel --no-deps --wheel-dir dist .
@@ -129,6 +139,16 @@ $(VENV)/cluster.installed: tests/cluster/requirements.txt | $(BIN)/pip
 $(NVIDIA_VENV)/installed: tests/nvidia/requirements.txt
 	$(PYTHON) -m venv $(NVIDIA_VENV)
 	$(NVIDIA_VENV)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
+	touch $@
+
+# PyPI's builds hold no PTX. The variable lets conda choose a CUDA build on a machine with no driver.
+$(PYTORCH_ENV)/bin/torchrun:
+	$(if $(CONDA),,$(error PyTorch with PTX comes from conda-forge: put micromamba or conda on PATH))
+	CONDA_OVERRIDE_CUDA=12.9 $(CONDA) create --quiet --yes --prefix $(abspath $(PYTORCH_ENV)) \
+	    --override-channels --channel conda-forge 'pytorch=2.10.0=cuda129*' numpy pip
+
+$(PYTORCH_ENV)/installed: tests/pytorch/requirements.txt | $(PYTORCH_ENV)/bin/torchrun
+	$(PYTORCH_ENV)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
 	touch $@
 
 $(VENV)/%.installed: %/requirements.txt examples/requirements.txt | $(BIN)/pip

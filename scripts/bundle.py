@@ -24,6 +24,8 @@ def pack(archive: Path) -> None:
         stage.install(stage.ROOT / "scripts/bundle_runner.py", folder / "run.py")
         for name in ("ranks.py", "smoke.py"):
             stage.install(stage.ROOT / "tests/collectives" / name, folder / "collectives" / name)
+        for name in ("models.py", "train.py", "loader.py", "parallel.py"):
+            stage.install(stage.ROOT / "tests/pytorch/programs" / name, folder / "pytorch" / name)
 
         packed = Path(temporary, archive.name)
         with tarfile.open(packed, "w:gz") as tar:

@@ -5,6 +5,7 @@ This is the bundle's run.py. It needs only Python's standard library: no pip, no
 """
 
 import argparse
+import importlib.util
 import os
 import re
 import signal
@@ -23,6 +24,15 @@ ROUTES = ("direct", "shm", "tcp")
 LAYOUTS = ("group", "threads", "processes")
 NCCL_SECONDS = 120
 BENCH_SECONDS = 240
+# The arguments of Python for each of PyTorch's cases, which compare their own results with the CPU's.
+PYTORCH_CASES = {
+    "pytorch/mlp": ["train.py", "mlp"],
+    "pytorch/cnn": ["train.py", "cnn"],
+    "pytorch/transformer": ["train.py", "transformer"],
+    "pytorch/loader": ["loader.py"],
+    "pytorch/parallel": ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu", "parallel.py"],
+}
+PYTORCH_SECONDS = 300
 
 
 @dataclass
@@ -80,31 +90,53 @@ def measure(name: str, command: list[str], filters: list[str], logs: Path | None
     return column
 
 
+def is_chosen(case: str, filters: list[str]) -> bool:
+    """Whether the command line asks for a case."""
+    return not filters or any(word in case for word in filters)
+
+
+def check(column: Column, case: str, command: list[str], folder: Path, seconds: int) -> None:
+    """Run a program that checks itself, and add it to the column as a case."""
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            words = " | ".join(process.communicate(timeout=seconds)[1].splitlines()[-4:])
+        except subprocess.TimeoutExpired:
+            words = f"no end after {seconds} s"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    column.verdicts[case] = "FAIL" if process.returncode else "pass"
+    if process.returncode:
+        column.failures.append(f"{case}: {words}")
+
+
 def check_nccl(column: Column, run: list[str], filters: list[str]) -> None:
     """Run gpupool's NCCL under `run`, and add a case to the column for each layout of its ranks."""
     for layout in LAYOUTS:
-        case = f"nccl/{layout}"
-        if filters and not any(word in case for word in filters):
+        if is_chosen(case := f"nccl/{layout}", filters):
+            command = [*run, "--nccl", "--", sys.executable, "smoke.py", layout, "2"]
+            check(column, case, command, HERE / "collectives", NCCL_SECONDS)
+
+
+def check_pytorch(column: Column, run: list[str], filters: list[str]) -> None:
+    """Run PyTorch's cases under `run`, or skip them if this Python lacks it."""
+    for case, arguments in PYTORCH_CASES.items():
+        if not is_chosen(case, filters):
             continue
-        command = [*run, "--nccl", "--", sys.executable, str(HERE / "collectives/smoke.py"), layout, "2"]
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        ) as process:
-            try:
-                words = " | ".join(process.communicate(timeout=NCCL_SECONDS)[1].splitlines()[-4:])
-            except subprocess.TimeoutExpired:
-                words = f"no end after {NCCL_SECONDS} s"
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-        column.verdicts[case] = "FAIL" if process.returncode else "pass"
-        if process.returncode:
-            column.failures.append(f"{case}: {words}")
+        if importlib.util.find_spec("torch"):
+            command = [*run, "--nccl", "--", sys.executable, *arguments]
+            check(column, case, command, HERE / "pytorch", PYTORCH_SECONDS)
+        else:
+            column.verdicts[case] = "skip"
+            column.skips.append("this Python has no PyTorch; run this script with one that has")
 
 
 def benchmark(command: list[str], log: Path | None) -> tuple[bool, str]:
@@ -183,12 +215,13 @@ def main() -> None:
             run = [gpupool, "run", "--local", *lease, f"--route={route}"]
             columns.append(measure(route, [*run, "--", SUITE], args.filter, args.logs))
             check_nccl(columns[-1], run, args.filter)
+            check_pytorch(columns[-1], [*run, *(["--soft-model=sm120"] if args.soft else [])], args.filter)
         print("running: call costs", flush=True)
         bench = [gpupool, "bench", "calls", "--repeat=1", *(["--soft"] if args.soft else [])]
         costs = subprocess.run(bench, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         benchmarks = {}
         for name in ("collectives", "overlap"):
-            if not args.filter or any(word in f"bench/{name}" for word in args.filter):
+            if is_chosen(f"bench/{name}", args.filter):
                 print(f"running: bench {name}", flush=True)
                 # Software devices only show that it works, so they get little to do.
                 extent = ["--size=64KiB", "--repeat=1"] if args.soft else []
