@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import select
 import signal
@@ -64,6 +65,11 @@ def environment_of(pid):
 def answers(result):
     """What a puppet that has ended said."""
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def blocks(page, language):
+    """The fenced blocks of a page of the docs that are in that language."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 class Background(contextlib.AbstractContextManager):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from harness import PATIENCE, PUPPET, Background, wait_until
+from harness import PATIENCE, PUPPET, Background, blocks, wait_until
 from pools import Lan, Pool
 
 SERVERS = ("gpu1", "gpu2", "gpu3")
@@ -24,10 +23,6 @@ sys.path.insert(0, {str(PUPPET[1].parent)!r})
 import puppet
 print("trained", puppet.Commands().init())
 """
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def test_the_guide_sets_up_three_servers_and_twenty_users(gpupool, execute, root, tmp_path):

@@ -8,9 +8,8 @@ from pathlib import Path
 from control_plane import ControlPlane
 from kubelet import Kubelet
 
-from harness import PUPPET, Background, wait_until
+from harness import PUPPET, Background, blocks, wait_until
 from pools import Pool
-from test_guide import blocks
 
 DRIVER = "gpupool.internal"
 PODS = "/api/v1/namespaces/default/pods"

@@ -8,8 +8,7 @@ from control_plane import NODE, RefusedError
 from kubelet import DRA, PrepareError
 from site_with_pool import CLAIMS, PODS, SECRETS, SLICES, USER, Site, request
 
-from harness import DEVICE_UNAVAILABLE, NO_DEVICE, PATIENCE, PUPPET, answers, wait_until
-from test_guide import blocks
+from harness import DEVICE_UNAVAILABLE, NO_DEVICE, PATIENCE, PUPPET, answers, blocks, wait_until
 
 pytestmark = pytest.mark.cluster
 ALL = ("gpu2/0", "gpu2/1", "gpu3/0")
