@@ -38,7 +38,7 @@ lint: $(VENV)/tests.installed
 
 # Tests and programs in one build, so that cargo picks one set of features and compiles each crate once.
 build:
-	cargo build --locked --workspace --all-targets
+	cargo build --locked --workspace --lib --bins --tests
 	$(PYTHON) scripts/stage.py --no-build
 
 test-rust: build $(VENV)/tests.installed
