@@ -61,10 +61,13 @@ class Device:
         self.address = self._as_parameter_.value
         call("cuMemcpyHtoD_v2", self, c_void_p(self.store.ctypes.data), c_size_t(self.store.nbytes))
 
-    def expect(self, expected, note=""):
+    def fetch(self):
         call("cuCtxSynchronize")
         call("cuMemcpyDtoH_v2", c_void_p(self.store.ctypes.data), self, c_size_t(self.store.nbytes))
-        kind = self.store.dtype
+        return self.view
+
+    def expect(self, expected, note=""):
+        kind = self.fetch().dtype
         tolerance = 0 if kind.kind == "i" else np.finfo(kind).eps * (2 if kind == np.float16 else 200)
         scale = max(1, np.abs(expected).max(initial=0))
         np.testing.assert_allclose(self.view, expected, rtol=0, atol=tolerance * scale, err_msg=str(note))
@@ -165,6 +168,28 @@ def systems():
         on_a = Matrices(np.ones((2, n, n), kind))
         do(f"cublas{letter}getrfBatched", blas, n, on_a.listed(), on_a.leading, pivots, infos, 2)
         infos.expect([2, 2])
+        for shape in ((7, 3), (3, 4)):
+            on_a, on_tau = Matrices(a := noise(kind, 2, *shape)), Matrices(noise(kind, 2, 3, 1))
+            do(
+                f"cublas{letter}geqrfBatched",
+                blas,
+                *shape,
+                on_a.listed(),
+                on_a.leading,
+                on_tau.listed(),
+                byref(c_int()),
+                2,
+            )
+            transposed, tau = np.linalg.qr(wide(a), "raw")
+            on_a.expect(transposed.mT)
+            on_tau.expect(tau[..., None])
+        a, b = noise(kind, 2, 7, 3), noise(kind, 2, 7, 2)
+        a[1, :, 1] = 0
+        on_a, on_b = Matrices(a), Matrices(b)
+        sides = (on_b.listed(), on_b.leading, byref(c_int()), infos, 2)
+        do(f"cublas{letter}gelsBatched", blas, 0, 7, 3, 2, on_a.listed(), on_a.leading, *sides)
+        infos.expect([0, 2])
+        np.testing.assert_allclose(on_b.fetch()[0, :3], np.linalg.lstsq(wide(a[0]), b[0])[0], atol=1e-5)
         # Empty matrices need no list.
         do(f"cublas{letter}trsmBatched", blas, 0, 0, 0, 0, 0, 3, alpha, None, 1, None, 1, 2)
         do(f"cublas{letter}getrsBatched", blas, 0, 0, 3, None, 1, None, None, 1, byref(c_int()), 2)

@@ -172,6 +172,8 @@ pub fn job(call: &Call) -> Outcome<Job> {
         Call::TrsmBatched(it) => trsm!(it, (it.batchCount, Spacing::Listed)),
         Call::GetrfBatched(it) => getrf(it),
         Call::GetrsBatched(it) => getrs(it),
+        Call::GeqrfBatched(it) => geqrf(it),
+        Call::GelsBatched(it) => gels(it),
         _ => Err(lacks("this call")),
     }
 }
@@ -281,7 +283,7 @@ fn dot(
     }))
 }
 
-/// Runs a task for each square matrix of a batch, unless the output is empty.
+/// Runs a task for each matrix of a batch, unless the output is empty.
 fn for_batch(
     memory: &Memory,
     output: Operand,
@@ -354,6 +356,42 @@ fn getrs(it: &GetrsBatched) -> Outcome<Job> {
         for_batch(memory, b, &|index| {
             let factors = (factors.matrix(index), pivots.map(|it| it.pick(BATCH, index)));
             solve::substitute(memory, factors, operation, sides.matrix(index))
+        })
+    }))
+}
+
+fn geqrf(it: &GeqrfBatched) -> Outcome<Job> {
+    let (kind, batch) = (letter(it.element), (it.batchSize, Spacing::Listed));
+    let a = operand((it.Aarray, kind, it.lda), (it.m, it.n, CUBLAS_OP_N), batch)?;
+    let steps = it.m.min(it.n);
+    let factors = operand((it.TauArray, kind, steps), (steps, 1, CUBLAS_OP_N), batch)?;
+    Ok(Box::new(move |memory| {
+        let (matrices, factors) = (a.reach(memory, true)?, factors.reach(memory, true)?);
+        for_batch(memory, a, &|index| {
+            let (matrix, factors) = (matrices.matrix(index), factors.matrix(index));
+            let mut values = matrix.read_complex()?;
+            let found = solve::reflect(memory, &mut values, matrix.len(ROW), factors.count())?;
+            factors.write_complex(&found).and_then(|()| matrix.write_complex(&values))
+        })
+    }))
+}
+
+fn gels(it: &GelsBatched) -> Outcome<Job> {
+    if it.trans != CUBLAS_OP_N || it.m < it.n {
+        return Err(lacks(
+            "least squares with a transposed matrix, or with more columns than rows",
+        ));
+    }
+    let (kind, batch) = (letter(it.element), (it.batchSize, Spacing::Listed));
+    let a = operand((it.Aarray, kind, it.lda), (it.m, it.n, CUBLAS_OP_N), batch)?;
+    let c = operand((it.Carray, kind, it.ldc), (it.m, it.nrhs, CUBLAS_OP_N), batch)?;
+    let infos = integers(it.devInfoArray, 1, it.batchSize)?;
+    Ok(Box::new(move |memory| {
+        let infos = infos.map(|it| it.writable(memory)).transpose()?;
+        let (matrices, sides) = (a.reach(memory, true)?, c.reach(memory, true)?);
+        for_batch(memory, a, &|index| {
+            let zero = solve::fit(memory, matrices.matrix(index), sides.matrix(index))?;
+            infos.iter().try_for_each(|infos| infos.pick(BATCH, index).write(&[zero as f64]))
         })
     }))
 }

@@ -1,8 +1,8 @@
-//! Triangular systems and LU factors, by columns, in double precision. They are plain and not tuned.
+//! Triangular systems and LU and QR factors, by columns, in double precision. They are not tuned.
 
 use num_complex::Complex64;
 
-use crate::array::{Array, COLUMN, ROW};
+use crate::array::{Array, COLUMN, ROW, zeros};
 use crate::device::Memory;
 use crate::{Outcome, valid};
 
@@ -104,4 +104,57 @@ pub fn substitute(
         pivots.iter().enumerate().rev().for_each(|pair| exchange(&mut b, pair));
     }
     sides.write_complex(&b)
+}
+
+/// Clears the first `steps` columns below the diagonal with Householder reflections, which also act
+/// on the later columns. As in LAPACK, their vectors take the cleared places. Gives their factors.
+pub fn reflect(
+    memory: &Memory,
+    a: &mut [Complex64],
+    rows: usize,
+    steps: usize,
+) -> Outcome<Vec<Complex64>> {
+    let mut factors = zeros(steps)?;
+    for (step, factor) in factors.iter_mut().enumerate() {
+        memory.check()?;
+        let (column, later) = a[step * rows..].split_at_mut(rows);
+        let (top, vector) = (column[step], &mut column[step + 1..]);
+        let below = vector.iter().fold(0.0, |norm: f64, value| norm.hypot(value.norm()));
+        if below == 0.0 && top.im == 0.0 {
+            continue;
+        }
+        let diagonal = -top.norm().hypot(below).copysign(top.re);
+        *factor = (diagonal - top) / diagonal;
+        vector.iter_mut().for_each(|value| *value = divide(*value, top - diagonal));
+        for other in later.chunks_exact_mut(rows) {
+            let terms = vector.iter().zip(&other[step + 1..]).map(|(v, x)| v.conj() * x);
+            let share = factor.conj() * (other[step] + terms.sum::<Complex64>());
+            other[step] -= share;
+            other[step + 1..].iter_mut().zip(&*vector).for_each(|(x, v)| *x -= share * v);
+        }
+        column[step] = diagonal.into();
+    }
+    Ok(factors)
+}
+
+/// Leaves a tall matrix's QR factors in it, and the least-squares solutions atop `sides`. If the
+/// rank is not full there are none, and it gives the number of R's first zero. Else it gives 0.
+pub fn fit(memory: &Memory, matrix: Array<'_>, sides: Array<'_>) -> Outcome<usize> {
+    let (m, n, mut both) = (matrix.len(ROW), matrix.len(COLUMN), matrix.read_complex()?);
+    both.extend(sides.read_complex()?);
+    reflect(memory, &mut both, m, n)?;
+    let (a, b) = both.split_at_mut(m * n);
+    let r = Vec::from_iter(a.chunks_exact(m).flat_map(|column| &column[..n]).copied());
+    let zero = (0..n).position(|at| r[at * n + at] == Complex64::ZERO);
+    let upper = Triangle {
+        is_lower: false,
+        has_unit_diagonal: false,
+        is_transposed: false,
+        is_conjugated: false,
+    };
+    if zero.is_none() {
+        b.chunks_exact_mut(m).try_for_each(|side| upper.solve(memory, &r, n, &mut side[..n]))?;
+    }
+    matrix.write_complex(a)?;
+    sides.write_complex(b).map(|()| zero.map_or(0, |at| at + 1))
 }
