@@ -14,6 +14,10 @@ macro_rules! constants {
 }
 
 constants! {
+    CUlogLevel {
+        CU_LOG_LEVEL_ERROR = 0,
+        CU_LOG_LEVEL_WARNING = 1,
+    }
     CUctx_flags {
         CU_CTX_SCHED_AUTO = 0,
         CU_CTX_SCHED_SPIN = 1,

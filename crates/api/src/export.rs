@@ -29,8 +29,9 @@ pub fn guard(call: impl FnOnce() -> CudaResult<()>) -> CUresult {
     }
 }
 
-/// Writes a line to stderr, even where that is closed.
+/// Writes a line to stderr, even where that is closed, and to the error log's callbacks.
 pub fn say(line: &str) {
+    logs::tell(line);
     _ = std::io::stderr().write_all(format!("gpupool: {line}\n").as_bytes());
 }
 

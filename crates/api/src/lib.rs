@@ -14,6 +14,7 @@ pub mod image;
 pub mod interrupt;
 pub mod jit_options;
 pub mod launch;
+pub mod logs;
 pub mod managed;
 pub mod memop;
 pub mod occupancy;

@@ -1,6 +1,6 @@
 //! Handles, callbacks and other one-word types.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 pub type CUresult = c_uint;
 pub type CUdevice = c_int;
@@ -9,6 +9,9 @@ pub type CUmemGenericAllocationHandle = u64;
 pub type CUhostFn = Option<unsafe extern "C" fn(user_data: *mut c_void)>;
 pub type CUstreamCallback =
     Option<unsafe extern "C" fn(stream: CUstream, status: CUresult, user_data: *mut c_void)>;
+pub type CUlogsCallback = Option<
+    unsafe extern "C" fn(data: *mut c_void, level: c_uint, message: *mut c_char, length: usize),
+>;
 pub type CUoccupancyB2DSize = Option<unsafe extern "C" fn(block_size: c_int) -> usize>;
 
 macro_rules! handles {
@@ -28,7 +31,7 @@ macro_rules! handles {
     )*};
 }
 
-handles!(CUarray CUcontext CUdevResourceDesc CUevent CUfunction CUgraph CUgraphExec CUgraphNode CUgreenCtx CUkernel CUlibrary CUlinkState CUmemoryPool CUmodule CUstream CUuserObject);
+handles!(CUarray CUcontext CUdevResourceDesc CUevent CUfunction CUgraph CUgraphExec CUgraphNode CUgreenCtx CUkernel CUlibrary CUlinkState CUlogsCallbackHandle CUmemoryPool CUmodule CUstream CUuserObject);
 
 impl CUstream {
     pub const LEGACY: Self = Self(1);

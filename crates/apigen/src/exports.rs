@@ -99,6 +99,8 @@ fn body(row: &Row, index: usize, library: Library, per_thread: bool) -> String {
         format!("gpupool_graph::calls::{symbol}::<crate::graph::Host>({arguments})")
     } else if row.group == "Managed memory: hints" {
         format!("managed::{symbol}::<crate::calls::Managed>({arguments})")
+    } else if row.group == "The error log" {
+        format!("logs::{symbol}({arguments})")
     } else if row.name() == "cuGetProcAddress" {
         format!("export::{symbol}(ENTRIES, {arguments})")
     } else if SHARED.contains(&symbol) {

@@ -6,6 +6,7 @@ use crate::kit::*;
 cases![
     calls_before_init.fresh(),
     error_names,
+    log_callbacks.gpupool_only(),
     lookup_by_version,
     lookup_of_absent_names,
     looked_up_call_works,
@@ -104,6 +105,37 @@ fn looked_up_call_works() {
     let mut count = 0;
     same!(get_count(&mut count), 0);
     same!(count, device_count());
+}
+
+/// What NVIDIA's driver logs is not documented.
+fn log_callbacks() {
+    unsafe extern "C" fn hear(
+        heard: *mut c_void,
+        _: u32,
+        text: *mut std::ffi::c_char,
+        length: usize,
+    ) {
+        // SAFETY: the vector below, and a message of that length.
+        unsafe {
+            (*heard.cast::<Vec<u8>>()).extend(std::slice::from_raw_parts(text.cast::<u8>(), length))
+        };
+    }
+    let provoke = |name| {
+        // SAFETY: both calls take one handle.
+        let destroy: extern "C" fn(usize) -> CUresult = unsafe { entry_point(name, 0) };
+        same!(destroy(0), CudaError::NOT_SUPPORTED.code());
+    };
+    let mut heard = Vec::<u8>::new();
+    refused!(INVALID_VALUE, cuLogsRegisterCallback(None, null_mut(), null_mut()));
+    let handle = get!(|out| cuLogsRegisterCallback(Some(hear), (&raw mut heard).cast(), out));
+    provoke(c"cuTexRefDestroy");
+    cu!(cuLogsUnregisterCallback(handle));
+    refused!(INVALID_VALUE, cuLogsUnregisterCallback(handle));
+    provoke(c"cuArrayDestroy");
+    same!(
+        String::from_utf8_lossy(&heard),
+        "cuTexRefDestroy is not supported (CUDA_ERROR_NOT_SUPPORTED)"
+    );
 }
 
 fn profiler_switches() {
