@@ -1,4 +1,4 @@
-"""Time PyTorch's first CUDA operation on a software device, and weigh the worker once three models have trained.
+"""Time PyTorch's first CUDA work on a software device, and weigh the worker once three models have trained.
 
 Run it with a Python that has conda-forge's PyTorch. The exit status is 1 if, with a warm compile cache, a route's first
 operation takes 5 s or more from the end of the import, or its worker holds 2 GB or more besides tensors.
@@ -23,7 +23,12 @@ import time, torch
 began = time.perf_counter()
 torch.ones(1024, device="cuda")
 torch.cuda.synchronize()
-print(time.perf_counter() - began, flush=True)
+print(time.perf_counter() - began)
+import models
+model, optimiser, [(inputs, labels), *_] = models.build("mlp", "cuda")
+began = time.perf_counter()
+models.step(model, optimiser, inputs.cuda(), labels.cuda()).item()
+print(time.perf_counter() - began)
 """
 # It lingers, so that its worker can be weighed.
 TRAIN = """
@@ -45,8 +50,8 @@ class Runner:
     route: str
     folder: Path
 
-    def start(self, source: str, *flags: str) -> subprocess.Popen[str]:
-        run = [str(self.gpupool), "run", "--local", "--soft", "--soft-model=sm120", f"--route={self.route}", *flags]
+    def start(self, source: str) -> subprocess.Popen[str]:
+        run = [str(self.gpupool), "run", "--local", "--soft", "--soft-model=sm120", f"--route={self.route}"]
         with (self.folder / "stderr").open("w") as log:
             return subprocess.Popen(
                 [*run, "--", sys.executable, "-c", source],
@@ -64,9 +69,9 @@ class Runner:
             sys.exit(f"the program failed on {self.route}:\n{(self.folder / 'stderr').read_text()}")
         return output
 
-    def first_operation(self) -> float:
-        """Seconds from the end of the import."""
-        return float(self.finish(self.start(FIRST)))
+    def first_times(self) -> list[float]:
+        """The seconds from the end of the import to that of one operation, and those of a first training step."""
+        return [float(line) for line in self.finish(self.start(FIRST)).split()]
 
     def worker_bytes(self) -> int:
         """The worker's peak resident size, tensors included, which are a few megabytes."""
@@ -95,18 +100,22 @@ def main() -> int:
     parser.add_argument("--repeat", type=int, default=3, help="how many warm runs to take the median of")
     parser.add_argument("--gpupool", type=Path, default=target_dir() / "stage/bin/gpupool", help="the command")
     args = parser.parse_args()
-    print("gpupool's software device, sm120\nROUTE   FIRST OPERATION: COLD   WARM   OF DIRECT'S   WORKER'S PEAK")
+    print("gpupool's software device, sm120; seconds with a cold and a warm compile cache")
+    print(f"{'':8}{'FIRST OPERATION':>18}{'FIRST STEP':>18}{'WARM STEP':>12}{'WORKER':>10}")
+    print(f"{'ROUTE':8}" + f"{'COLD':>9}{'WARM':>9}" * 2 + f"{'OF DIRECT':>12}{'PEAK':>10}")
     passed, baseline = True, 0.0
     for route in ("direct", "shm", "tcp"):
         with tempfile.TemporaryDirectory() as folder:
             runner = Runner(args.gpupool.resolve(), route, Path(folder))
-            cold = runner.first_operation()
-            warm = statistics.median(runner.first_operation() for _ in range(args.repeat))
+            cold = runner.first_times()
+            runs = [runner.first_times() for _ in range(max(args.repeat, 1))]
+            warm = [statistics.median(times) for times in zip(*runs, strict=True)]
             peak = 0 if route == "direct" else runner.worker_bytes()
-        baseline = baseline or warm
+        baseline = baseline or warm[1]
         weight = f"{peak / 1e9:.2f} GB" if peak else "-"
-        print(f"{route:8}{cold:19.2f} s{warm:5.2f} s{warm / baseline:14.2f}{weight:>16}", flush=True)
-        passed &= warm < TARGET_SECONDS and peak < TARGET_BYTES
+        times = "".join(f"{before:9.2f}{after:9.2f}" for before, after in zip(cold, warm, strict=True))
+        print(f"{route:8}{times}{warm[1] / baseline:12.2f}{weight:>10}", flush=True)
+        passed &= warm[0] < TARGET_SECONDS and peak < TARGET_BYTES
     return 0 if passed else 1
 
 

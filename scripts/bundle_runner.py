@@ -23,6 +23,7 @@ ROUTES = ("direct", "shm", "tcp")
 # Where the two ranks of a check of NCCL are, and how long it may take, since its likeliest failure is a hang.
 LAYOUTS = ("group", "threads", "processes")
 NCCL_SECONDS = 120
+BENCHMARKS = ("collectives", "overlap")
 BENCH_SECONDS = 240
 # The arguments of Python for each of PyTorch's cases, which compare their own results with the CPU's.
 PYTORCH_CASES = {
@@ -194,6 +195,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.logs:
         args.logs.mkdir(parents=True, exist_ok=True)
+    # The suite must run something, since it tells which devices there are.
+    own = [*PYTORCH_CASES, *(f"nccl/{layout}" for layout in LAYOUTS), *(f"bench/{name}" for name in BENCHMARKS)]
+    if args.filter and any(is_chosen(case, args.filter) for case in own):
+        args.filter.append("init/error_names")
     # The results are about this machine, whatever pool the caller uses.
     for name in ("GPUPOOL_URL", "GPUPOOL_TOKEN"):
         os.environ.pop(name, None)
@@ -220,7 +225,7 @@ def main() -> None:
         bench = [gpupool, "bench", "calls", "--repeat=1", *(["--soft"] if args.soft else [])]
         costs = subprocess.run(bench, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         benchmarks = {}
-        for name in ("collectives", "overlap"):
+        for name in BENCHMARKS:
             if is_chosen(f"bench/{name}", args.filter):
                 print(f"running: bench {name}", flush=True)
                 # Software devices only show that it works, so they get little to do.

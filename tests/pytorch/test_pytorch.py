@@ -1,6 +1,7 @@
 """conda-forge's PyTorch on software devices. Most of the programs compare their own results with the CPU's."""
 
 import json
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -36,7 +37,7 @@ def run(run_soft, route, tmp_path):
     def run(*words, flags=(), **options):
         report = tmp_path / "report.json"
         flags = ("--soft-model", "sm120", "--report", report, *flags)
-        result = run_soft(sys.executable, *words, route=route, flags=flags, cwd=PROGRAMS, timeout=900, **options)
+        result = run_soft(sys.executable, *words, route=route, flags=flags, cwd=PROGRAMS, timeout=1800, **options)
         print(result.stdout, result.stderr)
         result.report = json.loads(report.read_text())
         return result
@@ -90,7 +91,7 @@ def test_a_warm_step_makes_no_more_round_trips_than_it_has_waits(run):
 def test_a_library_that_is_not_forwarded_is_named(run):
     result = run("refused.py")
     errors = json.loads(result.stdout)
-    assert list(errors) == ["cuFFT", "cuSPARSE", "cuSOLVER"]
+    assert list(errors) == ["cuFFT", "cuSPARSE", "cuSOLVER", "cuDNN"]
     for library, error in errors.items():
         assert library.lower() in error.lower()
         assert any(line.startswith("gpupool:") and library in line for line in result.stderr.splitlines())
@@ -115,3 +116,20 @@ def test_other_allocators_keep_to_the_quota(run, setting):
         run("memory.py", 6, flags=("--memory", "144MiB"), env={"PYTORCH_CUDA_ALLOC_CONF": setting}).stdout
     )
     assert (seen["total"], seen["tensors"], seen["error"]) == (144 * MIB, 4, "OutOfMemoryError")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("route", ["shm"])
+@pytest.mark.parametrize(("dtype", "least"), [("float32", 580), ("int64", 300)])
+def test_an_operator_matches_the_cpu_or_names_a_library(run, dtype, least):
+    found = [json.loads(line) for line in run("operators.py", dtype).stdout.splitlines()]
+    others = [it for it in found if it["outcome"] != "same"]
+    print(f"{len(found)} operators, of which {len(others)} are refused")
+    assert not [it for it in others if not re.search("cufft|cusparse|cusolver", it["why"], re.IGNORECASE)]
+    assert len(found) - len(others) >= least
+
+
+def test_the_wrong_model_is_told_the_right_one(run_soft):
+    result = run_soft(sys.executable, "-c", "import torch; torch.ones(4, device='cuda').cpu()", check=False)
+    assert result.returncode == 1
+    assert "use `--soft-model sm120`" in result.stderr

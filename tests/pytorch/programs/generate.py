@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 NAME = "distilbert/distilgpt2"
 
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
-prompt = tokenizer("The scientists who built the first computer were", return_tensors="pt")
+prompt = tokenizer("Scientists at the university, who studied", return_tensors="pt")
 
 
 def generate(device):

@@ -1,4 +1,4 @@
-"""Tries what needs a library that is not forwarded, and prints each error. The device must go on working."""
+"""Tries what needs a library or call that is not forwarded, and prints each error. The device must go on working."""
 
 import json
 
@@ -9,6 +9,7 @@ cases = {
     "cuFFT": lambda: torch.fft.rfft(square),
     "cuSPARSE": lambda: square.to_sparse_csr() @ square,
     "cuSOLVER": lambda: torch.linalg.cholesky(square),
+    "cuDNN": lambda: torch.nn.LSTM(4, 4).cuda()(square)[0],
 }
 errors = {}
 for library, case in cases.items():
