@@ -6,6 +6,7 @@
 use std::ffi::c_void;
 use std::sync::{Arc, LazyLock};
 
+use gpupool_api::export::say_once;
 use gpupool_api::{CUcontext, CUstream, CudaError};
 use gpupool_math::calls::{Call, Query, SYMBOLS};
 use gpupool_math::graph::{Facts, Node};
@@ -133,6 +134,13 @@ impl Backend for Forwarder {
     }
 
     fn open(&self, library: Library) -> Outcome<()> {
+        // It changes results, so its being ignored must not go unsaid.
+        if std::env::var_os("NVIDIA_TF32_OVERRIDE").is_some() {
+            say_once(
+                "cuBLAS and cuDNN run on the node, so NVIDIA_TF32_OVERRIDE counts only if it is set there too; \
+                 PyTorch's own `allow_tf32` settings work anywhere",
+            );
+        }
         ask(Question::Open(library))
     }
 

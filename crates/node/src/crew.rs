@@ -63,6 +63,8 @@ impl Crew {
             // A driver and cuDNN load their compilers by name, from folders that the system may not search.
             set("LD_LIBRARY_PATH", folders);
         }
+        // Those compilers recurse deeply, and expect the 8 MiB that a C thread has, not Rust's 2.
+        set("RUST_MIN_STACK", "8388608".into());
         if orders.run_as.is_some() {
             // A cache that one tenant can write is code that the next one runs.
             set("GPUPOOL_CACHE_DIR", "".into());

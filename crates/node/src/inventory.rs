@@ -190,13 +190,15 @@ impl Inventory {
     }
 }
 
-/// The variables of this process that tune a driver, and so are passed to those who load one.
+/// The variables of this process that tune a driver or a math library, and so are passed to those who load one.
 pub(crate) fn driver_settings() -> impl Iterator<Item = (OsString, OsString)> {
     const NAMES: [&str; 5] =
         ["HOME", "XDG_CACHE_HOME", "GPUPOOL_CACHE_DIR", SOFT_CONFIG, "RUST_BACKTRACE"];
+    const STARTS: [&str; 5] = ["CUDA_", "CUBLAS_", "CUBLASLT_", "CUDNN_", "NVIDIA_TF32_OVERRIDE"];
     std::env::vars_os().filter(|(name, _)| {
         let name = name.to_str().unwrap_or_default();
-        NAMES.contains(&name) || (name.starts_with("CUDA_") && name != visible::VARIABLE)
+        let is_nvidias = STARTS.iter().any(|start| name.starts_with(start));
+        NAMES.contains(&name) || (is_nvidias && name != visible::VARIABLE)
     })
 }
 
