@@ -4,6 +4,7 @@ import ctypes
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -241,6 +242,27 @@ def late():
     adder, one = Adder(), byref(c_float(1))
     matrices = adder.a, 0, N, adder.eye, 1, N, one, adder.sum, 0, N
     return status("cublasGemmEx", adder.handle, 0, 0, 1, 1, 1, one, *matrices, 68, -1), synchronised()
+
+
+def tensor(data_type, *lengths):
+    descriptor = made("cudnnCreateTensorDescriptor")
+    use("cudnnSetTensor4dDescriptor", descriptor, 0, data_type, *lengths)
+    return descriptor
+
+
+def mismatched():
+    """Only the library knows that floats need a scale of floats."""
+    x, scale, data, one = tensor(0, 1, 1, N, N), tensor(1, 1, 1, 1, 1), upload(A), byref(c_float(1))
+    arguments = made("cudnnCreate"), 1, one, one, x, data, x, data, scale, *[data] * 4, c_double(0)
+    return status("cudnnBatchNormalizationForwardInference", *arguments), synchronised()
+
+
+def borrowed():
+    """Asks for a size on a thread that has no context yet, with another thread's handle."""
+    size = c_size_t()
+    arguments = made("cudnnCreate"), 1, 0, None, tensor(0, 1, 1, N, N), byref(size)
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(status, "cudnnGetBatchNormalizationTrainingExReserveSpaceSize", *arguments).result()
 
 
 def created():

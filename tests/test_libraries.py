@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import OWN_FAILURE, WORKER_ROUTES, answers
+from harness import OWN_FAILURE, WORKER_ROUTES, Node, answers, environment_of
 
 USER = (sys.executable, Path(__file__).with_name("blas_user.py"))
 NOT_SUPPORTED = 801
@@ -18,6 +18,7 @@ EXPECTED = {
     "captured": [0, 12],
     "devices": [3, 2],
     "convolution": True,
+    "borrowed": 0,
     "mistakes": [[7, 7, 1, 7, 2000, 2000, 3000, 16, 9], 1],
 }
 
@@ -55,6 +56,23 @@ def test_work_that_was_not_done_fails_the_context(run_soft, scene, status, name)
     result = run_soft(*USER, scene, route="shm")
     assert answers(result) == [[status, NOT_SUPPORTED]]
     assert name in result.stderr
+
+
+def test_a_queued_call_that_cudnn_refuses_comes_with_its_reason(run_soft):
+    result = run_soft(*USER, "mismatched", route="shm")
+    assert answers(result) == [[0, 1]]
+    (line,) = (line for line in result.stderr.splitlines() if "Inference failed on the node (status 2000: " in line)
+    assert "types do not agree" in line
+
+
+def test_the_libraries_settings_are_the_nodes_and_a_program_is_told_so(gpupool, run_soft, tmp_path):
+    settings = {"NVIDIA_TF32_OVERRIDE": "0", "CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUDNN_LOGLEVEL_DBG": "1"}
+    with Node(gpupool, tmp_path, "--soft", 1, env=settings) as node, node.job() as job:
+        assert job.ask("init") == "ok"
+        (worker,) = node.workers()
+        assert settings.items() <= environment_of(worker).items()
+    result = run_soft(*USER, "created", route="shm", env=settings)
+    assert result.stderr.count("NVIDIA_TF32_OVERRIDE counts only if it is set there too") == 1
 
 
 def test_a_node_is_asked_for_what_a_program_needs(run_soft):

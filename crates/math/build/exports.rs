@@ -20,7 +20,7 @@ fn entry(row: &Row) -> String {
             ("info", _) => first += &format!("unsafe {{ ffi::put({name} as *mut i32, 0) }}?;\n"),
             ("out", _) => {
                 finish = format!(
-                    "Ok(unsafe {{ ffi::put({name} as *mut usize, backend.size(Query::{call})?) }}?)"
+                    "Ok(unsafe {{ ffi::put({name} as *mut usize, measure(backend, Query::{call})?) }}?)"
                 )
             }
             ("device", _) => first += &format!("let {name} = Address({name} as u64);\n"),

@@ -84,7 +84,7 @@ pub mod entries {
 
     use crate::calls::*;
     use crate::graph::Plan;
-    use crate::local::{absent, pack, submit, with_result};
+    use crate::local::{absent, measure, pack, submit, with_result};
     use crate::registry::Find;
     use crate::*;
 

@@ -18,7 +18,7 @@ use std::sync::LazyLock;
 
 use gpupool_api::{CUcontext, CudaError, Driver, ffi};
 
-use crate::calls::Call;
+use crate::calls::{Call, Query};
 use crate::failure::ensure;
 use crate::{Backend, Failure, Kind, Library, Outcome};
 
@@ -49,6 +49,11 @@ pub(crate) fn submit(backend: &dyn Backend, call: Call) -> Outcome<()> {
     call.check()?;
     enter()?;
     backend.queue(call)
+}
+
+pub(crate) fn measure(backend: &dyn Backend, query: Query) -> Outcome<usize> {
+    enter()?;
+    backend.size(query)
 }
 
 pub(crate) fn absent(descriptor: usize, name: &str) -> Outcome<()> {

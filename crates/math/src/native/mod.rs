@@ -9,6 +9,7 @@ mod station;
 
 pub use station::{Station, Turn};
 
+use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -49,6 +50,32 @@ impl Libraries {
         unsafe {
             if library == Library::Dnn { self.cudnnGetVersion() } else { self.cublasLtGetVersion() }
         }
+    }
+
+    /// Gives a bare status its number and, from cuDNN, the reason that this thread was left with.
+    fn explain(&self, library: Library, failure: Failure) -> Failure {
+        let Failure { kind: Kind::Status(status), why: None } = failure else { return failure };
+        let mut text = [0u8; 1024];
+        if library == Library::Dnn {
+            // SAFETY: there is that much room, and a NUL after it.
+            _ = unsafe { self.cudnnGetLastErrorString(text.as_mut_ptr().cast(), text.len() - 1) };
+        }
+        let reason = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+        let reason = Vec::from_iter(reason.split_whitespace()).join(" ");
+        let separator = if reason.is_empty() { "" } else { ": " };
+        Failure::new(failure.kind, format!("status {status}{separator}{reason}"))
+    }
+
+    /// The program has never seen the node's library, so a failure to start it says which file that is.
+    fn without_handle(&self, library: Library, failure: Failure) -> Failure {
+        let (Ok(path), Kind::Status(_)) = (&self.paths[library as usize], failure.kind) else {
+            return failure;
+        };
+        let Failure { kind, why } = self.explain(library, failure);
+        let (title, path, why) = (library.title(), path.display(), why.unwrap_or_default());
+        let remedy =
+            "check that it suits the node's driver and GPU, and that the GPU has free memory";
+        Failure::new(kind, format!("the node's {title}, {path}, did not start ({why}); {remedy}"))
     }
 
     /// The address of a function, if there is one of that type.

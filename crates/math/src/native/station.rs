@@ -119,7 +119,8 @@ impl Station {
                     Library::Lt => libraries.cublasLtCreate(&raw mut handle),
                     Library::Dnn => libraries.cudnnCreate(&raw mut handle),
                 }
-            }?;
+            }
+            .map_err(|it| libraries.without_handle(library, it))?;
             desk.handle = handle;
         }
         if desk.node_bytes > MAX_NODE_BYTES && !desk.is_captured && finish() {
@@ -190,7 +191,8 @@ impl Turn<'_> {
     /// # Safety
     /// The turn is one of the call's library, and the stream is one of the context's.
     pub unsafe fn run(&mut self, call: &Call, key: u64, stream: CUstream) -> Outcome<()> {
-        call.make(&mut Scope::new(self.libraries, &mut self.desk, stream))?;
+        let made = call.make(&mut Scope::new(self.libraries, &mut self.desk, stream));
+        made.map_err(|it| self.libraries.explain(call.library(), it))?;
         if self.desk.familiar.len() > MAX_KNOWN {
             self.desk.familiar.clear();
         }
