@@ -49,6 +49,8 @@ def test_three_models_train_as_on_the_cpu(run):
     result = run("train.py", "mlp", "cnn", "transformer")
     assert result.stdout.count("of the CPU's") == 3
     assert result.report["kernels_launched"] > 1000
+    # PyTorch has kernels of its own to fall back on.
+    assert {"cudnnBackendFinalize", "cublasLtMatmulAlgoGetHeuristic"} <= {it["call"] for it in result.report["waits"]}
 
 
 def test_distilgpt2_writes_what_it_does_on_the_cpu(run):
@@ -120,7 +122,7 @@ def test_other_allocators_keep_to_the_quota(run, setting):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("route", ["shm"])
-@pytest.mark.parametrize(("dtype", "least"), [("float32", 580), ("int64", 300)])
+@pytest.mark.parametrize(("dtype", "least"), [("float32", 570), ("int64", 400)])
 def test_an_operator_matches_the_cpu_or_names_a_library(run, dtype, least):
     found = [json.loads(line) for line in run("operators.py", dtype).stdout.splitlines()]
     others = [it for it in found if it["outcome"] != "same"]

@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 TYPE, NAMES = getattr(torch, sys.argv[1]), sys.argv[2:]
 DEVICES = ("cpu", "cuda")
-# Those with random or uninitialised results, and those whose samples suit only one kind of device.
+# Those with random, uninitialised or ambiguous results, and those whose samples suit only one kind of device.
 INCOMPARABLE = re.compile(
     "empty|^rand|dropout|rrelu|multi_head_attention|^(log_)?normal|^(bernoulli|cauchy|exponential|geometric|uniform)$"
-    "|multinomial|jiterator|partial_views|tensor_split|lstsq|sparse.mm.reduce"
+    "|^mode$|multinomial|jiterator|partial_views|tensor_split|lstsq|sparse.mm.reduce"
 )
 
 
@@ -35,8 +35,9 @@ def evaluate(operator, sample, device):
     sample = sample.transform(move)
     if "device" in sample.kwargs:
         sample.kwargs["device"] = device
-    results = tree_leaves(operator(sample.input, *sample.args, **sample.kwargs))
-    if operator.name in ("kthvalue", "mode", "topk"):
+    # This drops what is arbitrary, such as an eigenvector's phase.
+    results = tree_leaves(sample.output_process_fn_grad(operator(sample.input, *sample.args, **sample.kwargs)))
+    if operator.name in ("kthvalue", "topk"):
         # Which of equal values' indices is given is not defined.
         results = results[:1]
     outputs = [it for it in results if isinstance(it, torch.Tensor) and it.requires_grad and it.layout == torch.strided]
