@@ -101,6 +101,11 @@ impl Node {
         machines.is_none_or(|(wanted, own)| wanted == own)
     }
 
+    /// A stray may have any amount of the host's memory.
+    pub fn can_take_offload(&self) -> bool {
+        !self.devices.iter().any(|device| device.stray)
+    }
+
     pub fn index_of(&self, uuid: Uuid) -> Option<usize> {
         self.record.inventory.gpus.iter().position(|gpu| gpu.uuid == uuid)
     }

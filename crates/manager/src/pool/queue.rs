@@ -42,6 +42,15 @@ impl Pool {
         self.nodes.iter().filter(move |(_, node)| node.is_placed_for(demand))
     }
 
+    fn rooms_for(
+        &self,
+        demand: &Demand,
+    ) -> impl Iterator<Item = (&Arc<str>, &placement::Node)> + Clone {
+        let nodes = self.nodes_for(demand);
+        let nodes = nodes.filter(|(_, node)| demand.offload_bytes == 0 || node.can_take_offload());
+        nodes.map(|(name, node)| (name, &node.room))
+    }
+
     fn wanted(&self, demand: &Demand) -> placement::Demand {
         let portion = match (&demand.slice, demand.memory_bytes, demand.compute_percent) {
             (Some(profile), ..) => Portion::Slice(profile.clone()),
@@ -185,7 +194,7 @@ impl Pool {
             return Err("host memory, which is kept for an earlier request".into());
         }
         let wanted = self.wanted(&record.demand);
-        let rooms = self.nodes_for(&record.demand).map(|(name, node)| (name, &node.room));
+        let rooms = self.rooms_for(&record.demand);
         if let Some(placed) = placement::place(rooms, &wanted, &self.mix) {
             let placed = placed.into_iter().map(|(name, it)| (name.clone(), it)).collect();
             self.grant(id, placed);
@@ -201,7 +210,7 @@ impl Pool {
     /// Keeps the emptiest devices that suit a demand from later requests, and says how things stand.
     fn keep_for(&mut self, demand: &Demand, pass: &mut Pass) -> String {
         let wanted = &self.wanted(demand);
-        let rooms = || self.nodes_for(demand).map(|(_, node)| &node.room);
+        let rooms = || self.rooms_for(demand).map(|(_, room)| room);
         let free = placement::available(rooms(), wanted);
         let mut words = format!("{free} free");
         if demand.machine.is_some() {

@@ -208,11 +208,11 @@ impl Pool {
                 }
             }
             match node.room.clone().hold(allotment) {
-                Ok(()) => {}
+                Ok(()) if allotment.host.memory == 0 || node.can_take_offload() => {}
                 Err(placement::Conflict::Device(claim)) => {
                     return waits_for(claim.device, "another lease is still on it");
                 }
-                Err(_) => return Err(format!("host memory on node {name}, for offload")),
+                _ => return Err(format!("host memory on node {name}, for offload")),
             }
         }
         Ok(placed)

@@ -2,6 +2,7 @@
 //!
 //! A run follows from its seed alone. `GPUPOOL_SIMULATION_SEEDS` says how many to make.
 
+mod scheduler;
 mod trouble;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -78,6 +79,8 @@ struct World {
     network: Vec<(Millis, Message)>,
     /// The leases that some user was told of, and that the manager has not ended.
     promised: BTreeSet<Id>,
+    /// Every order that has been placed.
+    placed: BTreeSet<Id>,
     seen: BTreeMap<String, u32>,
 }
 
@@ -91,6 +94,7 @@ impl World {
             owes_inventory: true,
             expiries: BTreeMap::new(),
         };
+        let quotas = vec![("eve".into(), 2000), (scheduler::USER.into(), 4000)];
         Self {
             random: fastrand::Rng::with_seed(seed),
             now: 0,
@@ -98,11 +102,12 @@ impl World {
             manager: None,
             down_until: 0,
             full_until: 0,
-            records: Records { quotas: vec![("eve".into(), 2000)], ..Records::default() },
+            records: Records { quotas, ..Records::default() },
             hosts: GPUS.iter().enumerate().map(host).collect(),
             jobs: Vec::new(),
             network: Vec::new(),
             promised: BTreeSet::new(),
+            placed: BTreeSet::new(),
             seen: BTreeMap::new(),
         }
     }
@@ -132,6 +137,7 @@ impl World {
         self.make_trouble();
         self.run_manager();
         (0..self.hosts.len()).for_each(|index| self.run_host(index));
+        self.run_scheduler();
         self.run_jobs();
         let (mut due, later): (Vec<_>, _) =
             mem::take(&mut self.network).into_iter().partition(|(at, _)| *at <= self.now);
@@ -146,6 +152,7 @@ impl World {
             });
             assert!(pool.used_by("eve") <= 2000, "a quota is exceeded");
         }
+        self.assert_each_device_has_one_giver();
     }
 
     fn run_manager(&mut self) {
@@ -242,6 +249,7 @@ impl World {
             match (job.lease, is_over) {
                 (None, false) => self.send(Message::Ask(index)),
                 (Some(id), false) => self.send(Message::Hold(index, id)),
+                _ if job.user == scheduler::USER => {}
                 (Some(id), true) if !self.chance(20) => self.send(Message::Leave(index, id)),
                 _ => {}
             }
@@ -277,7 +285,8 @@ impl World {
                     let keys = serde_json::to_string(&lease.parts).unwrap();
                     match job.keys.replace(keys.clone()) {
                         Some(before) => assert_eq!(before, keys, "a running job was moved"),
-                        None => self.count("granted"),
+                        None if job.request.devices.is_empty() => self.count("granted"),
+                        None => self.count("granted by name"),
                     }
                 }
             }
@@ -338,6 +347,7 @@ impl World {
         pool.change_settings(&SettingsChange { spares: Some(0), ..Default::default() }).unwrap();
         for host in &self.hosts {
             pool.drain(&host.machine.name, false).unwrap();
+            pool.reserve(&host.machine.name, None).unwrap();
             assert!(host.machine.held.is_empty(), "a node still holds a lease");
         }
         let status = pool.status(&caller("admin"), &StatusQuery::default()).unwrap();
@@ -378,9 +388,11 @@ fn no_device_is_in_use_by_two_leases_and_none_leaks() {
     let causes =
         [NotGranted, Admin, Expired, DeviceFailed, NodeLost, Other].map(|it| format!("{it:?}"));
     let refusals = [Code::Busy, Code::Impossible, Code::Storage].map(|it| format!("{it:?}"));
-    for what in
-        causes.iter().chain(&refusals).map(String::as_str).chain(["manager crash", "granted"])
-    {
+    for what in causes.iter().chain(&refusals).map(String::as_str).chain([
+        "manager crash",
+        "granted",
+        "granted by name",
+    ]) {
         assert!(seen.contains_key(what), "the simulation never came to {what}");
     }
 }

@@ -1,8 +1,8 @@
 //! The faults, and an admin's whims, that a run meets.
 
-use gpupool_pool::{HoldingState, SettingsChange};
+use gpupool_pool::{HoldingState, Reservation, SettingsChange};
 
-use super::{GPUS, Message, Process, World};
+use super::{GPUS, Message, Process, World, scheduler};
 use crate::pool::rig::{self, caller};
 
 impl World {
@@ -42,8 +42,8 @@ impl World {
         if let Some((_, state)) = host.machine.held.values_mut().next().filter(|_| give_up) {
             *state = HoldingState::Failed("no reason".into());
         }
-        let (name, act) = (host.machine.name.clone(), self.random.u32(..5));
-        if self.every(5000)
+        let (name, act) = (host.machine.name.clone(), self.random.u32(..7));
+        if self.every(3500)
             && let Some(Process { pool, .. }) = &mut self.manager
         {
             let change = SettingsChange {
@@ -56,6 +56,12 @@ impl World {
                 (0, _) => pool.drain(&name, yes).map(drop),
                 (1, _) => pool.change_settings(&change).map(drop),
                 (2, Some(lease)) => pool.release(&caller("admin"), lease),
+                (3 | 4, _) => {
+                    let slice =
+                        [None, Some("1g"), Some("3g")][self.random.usize(..3)].map(Into::into);
+                    let reservation = Reservation { user: scheduler::USER.into(), slice };
+                    pool.reserve(&name, yes.then_some(reservation)).map(drop)
+                }
                 _ => pool.remove_node(&name),
             };
         }

@@ -1,7 +1,9 @@
 //! Nodes that are reserved for an outside scheduler.
 
 use gpupool_pool::DeviceState::{Free, Leased, Reserved, Spare};
-use gpupool_pool::{Cause, Code, Demand, LeaseRequest, Problem, Reservation, SettingsChange};
+use gpupool_pool::{
+    Cause, Code, Demand, LeaseRequest, LeaseState, Problem, Reservation, SettingsChange,
+};
 
 use super::assert_refused;
 use crate::pool::rig::{GIB, Job, Rig, TIMEOUT, caller, share, whole};
@@ -88,6 +90,35 @@ fn a_lease_of_named_devices_outlasts_silence_limits_and_crashes() {
     assert!(again.id != job.id && rig.is_active(&again));
     rig.crash();
     assert_eq!(rig.claim("pod", &names).unwrap().id, again.id);
+}
+
+#[test]
+fn host_memory_is_not_given_again_while_a_forgotten_lease_may_have_it() {
+    for is_reserved in [false, true] {
+        let mut rig = Rig::new(&[2]);
+        let demand = Demand { offload_bytes: 40 * GIB, ..whole(1) };
+        rig.ask("ada", demand.clone()).unwrap();
+        let taken = rig.states().iter().position(|state| *state == Leased).unwrap();
+        rig.silent.push(0);
+        rig.pass(2 * TIMEOUT);
+        let job = if is_reserved {
+            rig.reserve("a", None).unwrap();
+            let name = rig.pool.reserved(&caller(USER)).devices.remove(1 - taken).name;
+            rig.send(&caller(USER), LeaseRequest { demand, ..request("x", &[name]) }).unwrap()
+        } else {
+            rig.queue("bob", demand)
+        };
+        // The node is back, and slow to stop what it had.
+        for _ in 0..4 {
+            let beat = rig.pool.heartbeat(&caller("node"), "a", rig.machines[0].heartbeat(true));
+            rig.save();
+            rig.machines[0].obey(rig.pool.orders(&beat.unwrap()).unwrap());
+        }
+        assert_eq!(rig.view(&job).state, LeaseState::Waiting);
+        rig.silent.clear();
+        rig.settle();
+        assert!(rig.is_active(&job));
+    }
 }
 
 #[test]
