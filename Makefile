@@ -63,7 +63,6 @@ test-compat: $(COMPAT_VENV)/installed $(COMPAT_VENV)/toolkits/installed
 
 test-cluster: build $(VENV)/tests.installed $(VENV)/cluster.installed $(KUBERNETES)/bin/kube-apiserver
 	scripts/debian_packages.sh munge slurm-client slurmctld slurmd
-	$(PYTHON) scripts/stage.py --no-build -p gpupool-kubernetes
 	GPUPOOL_TEST_KUBERNETES="$(abspath $(KUBERNETES))/bin" $(BIN)/python -m pytest -m cluster $(PYTEST_FLAGS)
 
 test-nvidia: $(NVIDIA_VENV)/installed

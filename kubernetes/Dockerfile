@@ -6,10 +6,8 @@
 FROM rust:1.95-slim-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3
 WORKDIR /source
-COPY Cargo.toml Cargo.lock ./
-COPY crates crates
-COPY nvjitlink nvjitlink
-COPY scripts scripts
+# Dockerfile.dockerignore lists what this takes.
+COPY . .
 RUN packages="gpupool-kubernetes gpupool-client gpupool-mathclient gpupool-nvml gpupool-collectives gpupool-runtime" \
     && python3 scripts/stage.py --release --prefix /opt/gpupool $(printf -- '--package=%s ' $packages) \
     && python3 scripts/notices.py $packages > /opt/gpupool/NOTICES

@@ -118,9 +118,9 @@ class ControlPlane(contextlib.ExitStack):
         headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": "application/json"}
         connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=context, timeout=PATIENCE)
         with contextlib.closing(connection):
-            connection.request(method, path, body and json.dumps(body), headers)
+            connection.request(method, path, body if isinstance(body, bytes) else body and json.dumps(body), headers)
             answer = connection.getresponse()
-            text = answer.read().decode()
+            text = answer.read().decode(errors="replace")
         if answer.status >= 300:
             raise RefusedError(f"{answer.status} {text}")
         return json.loads(text) if answer.getheader("Content-Type") == "application/json" else text

@@ -2,6 +2,11 @@
 
 import base64
 import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,12 +31,27 @@ def request(count=1, name="gpus", of="gpupool", where=None):
     return {"name": name, "exactly": {"deviceClassName": of, "count": count, "selectors": selectors}}
 
 
+def lay_out_the_image(root, target, folder):
+    """Stage the Dockerfile's packages as they are built in `target`, from only the files that it gets. Return `bin`."""
+    source = folder / "source"
+    source.mkdir(parents=True)
+    for pattern in re.findall("^!(.+)", (root / "kubernetes/Dockerfile.dockerignore").read_text(), re.MULTILINE):
+        for path in root.glob(pattern):
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, source / path.name)
+    packages = re.search('packages="(.+?)"', (root / "kubernetes/Dockerfile").read_text())[1].split()
+    flags = ("--no-build", f"--prefix={folder}", *(f"--package={package}" for package in packages))
+    env = os.environ | {"CARGO_TARGET_DIR": str(target)}
+    subprocess.run([sys.executable, source / "scripts/stage.py", *flags], env=env, check=True)
+    return folder / "bin"
+
+
 class Site(contextlib.ExitStack):
     """The pool's nodes gpu2 and gpu3 are reserved for the cluster, and gpu1 is not."""
 
-    def __init__(self, gpupool, root, folder):
+    def __init__(self, gpupool, root, target, folder):
         super().__init__()
         self.gpupool, self.root, self.folder = gpupool, root, folder
+        self.image = lay_out_the_image(root, target, folder / "image")
         self.jobs = contextlib.ExitStack()
 
     def __enter__(self):
@@ -64,7 +84,7 @@ class Site(contextlib.ExitStack):
             secret = self.cluster.call("GET", f"/api/v1/namespaces/gpupool/secrets/{source['secretRef']['name']}")
             variables |= {name: base64.b64decode(value).decode() for name, value in secret["data"].items()}
         variables = (f"{name}={value}" for name, value in variables.items())
-        command = ("env", "-i", f"PATH={self.gpupool.parent}", *variables, *container["command"], *flags)
+        command = ("env", "-i", f"PATH={self.image}", *variables, *container["command"], *flags)
         return self.enter_context(Background(*command))
 
     def start_controller(self, name):

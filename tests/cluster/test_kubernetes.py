@@ -1,5 +1,6 @@
 """Pods of a real Kubernetes scheduler get pooled devices by their claims."""
 
+import json
 import signal
 import time
 
@@ -8,15 +9,15 @@ from control_plane import NODE, RefusedError
 from kubelet import DRA, PrepareError
 from site_with_pool import CLAIMS, PODS, SECRETS, SLICES, USER, Site, request
 
-from harness import DEVICE_UNAVAILABLE, NO_DEVICE, PATIENCE, PUPPET, answers, blocks, wait_until
+from harness import DEVICE_UNAVAILABLE, NO_DEVICE, PATIENCE, PUPPET, Background, answers, blocks, wait_until
 
 pytestmark = pytest.mark.cluster
 ALL = ("gpu2/0", "gpu2/1", "gpu3/0")
 
 
 @pytest.fixture(scope="module")
-def installed(gpupool, root, tmp_path_factory):
-    with Site(gpupool, root, tmp_path_factory.mktemp("site")) as site:
+def installed(gpupool, root, target, tmp_path_factory):
+    with Site(gpupool, root, target, tmp_path_factory.mktemp("site")) as site:
         yield site
 
 
@@ -109,6 +110,15 @@ def test_a_container_sees_the_requests_that_it_names_of_one_claim(site, execute)
     assert "devices of two claims" in confused.stderr()
 
 
+def test_containers_on_different_nodes_devices_run_a_collective(site, root, tmp_path):
+    site.submit("job", request(name="left", where='node == "gpu2"'), request(name="right", where='node == "gpu3"'))
+    ranks = []
+    for number, device in enumerate(site.prepare("job")):
+        rank = ("env", f"SLURM_PROCID={number}", "SLURM_NTASKS=2", "python", root / "tests/cluster/slurm_rank.py")
+        ranks.append(site.jobs.enter_context(Background(*site.kubelet.container([device]), *rank, tmp_path)))
+    assert [rank.process.wait(PATIENCE) for rank in ranks] == [0, 0], [rank.stderr() for rank in ranks]
+
+
 def test_a_slice_overflows_into_the_offload_of_its_claim(site):
     site.pool.call("reserve", "gpu3", USER, "--slice", "1g")
     site.wait_for_devices("gpu2/0", "gpu2/1", *["gpu3/0"] * 7)
@@ -142,6 +152,21 @@ def test_a_bad_parameter_is_an_event_that_names_the_cause(site, parameters, reas
 def test_a_mistake_is_named_while_the_pod_is_still_pending(site):
     site.submit("bad", request(4), kind="Parameter" * 200)
     assert site.event("bad", "InvalidClaim").startswith("parameters need kind: Parameters")
+
+
+@pytest.mark.parametrize("value", [json.loads("[" * 200 + "]" * 200), "\ud800"], ids=["nested", "surrogate"])
+def test_json_that_only_the_api_server_reads_holds_up_no_other_claim(site, value):
+    config = [{"opaque": {"driver": "other.example", "parameters": {"x": value, "y": "BYTE"}}}]
+    theirs = json.dumps({"metadata": {"name": "theirs"}, "spec": {"devices": {"config": config}}})
+    site.cluster.call("POST", CLAIMS, theirs.encode().replace(b"BYTE", b"\xff"))
+    site.submit("odd", offload=value)
+    site.submit("plain")
+    site.prepare("plain")
+    assert "parameters cannot be read" in site.event("odd", "InvalidClaim")
+    with pytest.raises(PrepareError, match="parameters cannot be read"):
+        site.prepare("odd")
+    site.remove("plain")
+    wait_until(lambda: not site.leases(), "the lease has ended")
 
 
 def test_drained_and_failed_devices_are_withdrawn_and_a_lost_lease_is_taken_again(site):
@@ -245,6 +270,16 @@ def test_a_container_starts_while_the_manager_is_down_and_after_the_plugin_is_ki
     site.submit("next")
     site.prepare("next")
     assert (site.leases()["pod"]["id"], program.ask("work")) == (lease, "ok")
+
+
+def test_a_plugin_that_stops_leaves_its_successors_sockets(site):
+    earlier = site.plugin
+    site.start_plugin()
+    earlier.process.terminate()
+    assert earlier.process.wait(PATIENCE) == 0
+    assert list(site.kubelet.registry.iterdir())
+    site.submit("pod")
+    assert site.prepare("pod")
 
 
 def test_the_plugin_refuses_what_it_cannot_serve(site):

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod claim;
 mod controller;
 mod grant;
 mod order;

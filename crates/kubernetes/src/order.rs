@@ -1,9 +1,9 @@
 //! The lease that a claim's allocation calls for. A pure decision, which the controller and the plugin share.
 
 use gpupool_pool::{Demand, LeaseRequest};
-use k8s_openapi::api::resource::v1::{OpaqueDeviceConfiguration, ResourceClaim};
 use kube::ResourceExt;
 
+use crate::claim::{Claim, Opaque};
 use crate::parameters::Parameters;
 use crate::{DRIVER, digest};
 
@@ -42,12 +42,10 @@ impl Allocated {
 
 impl Order {
     /// `None` if the claim has none of our devices now. An error is for the claim's owner to read.
-    pub fn of(claim: &ResourceClaim) -> Result<Option<Self>, String> {
-        let allocation =
-            claim.status.as_ref().and_then(|it| it.allocation.as_ref()?.devices.as_ref());
-        let Some(allocation) = allocation else {
+    pub fn of(claim: &Claim) -> Result<Option<Self>, String> {
+        let Some(allocation) = claim.allocated() else {
             // Its owner need not wait for devices to hear of a mistake.
-            let mut given = claim.spec.devices.iter().flat_map(|it| it.config.iter().flatten());
+            let mut given = claim.requested().into_iter().flat_map(|it| it.config.iter().flatten());
             return given.try_for_each(|it| ours(it.opaque.as_ref()).map(drop)).map(|()| None);
         };
         let mut devices = Vec::new();
@@ -62,7 +60,7 @@ impl Order {
         devices.sort_by(|a, b| (&a.pool, a.name.len()).cmp(&(&b.pool, b.name.len())));
 
         let mut configuration = Vec::from_iter(allocation.config.iter().flatten());
-        configuration.sort_by_key(|it| it.source == "FromClaim");
+        configuration.sort_by_key(|it| it.source.as_deref() == Some("FromClaim"));
         let mut offloads = vec![0; devices.len()];
         for entry in configuration {
             let Some(bytes) = ours(entry.opaque.as_ref())?.offload_bytes else { continue };
@@ -99,9 +97,12 @@ impl Order {
     }
 }
 
-fn ours(opaque: Option<&OpaqueDeviceConfiguration>) -> Result<Parameters, String> {
-    let ours = opaque.filter(|opaque| opaque.driver == DRIVER);
-    ours.map_or_else(|| Ok(Parameters::default()), |it| Parameters::parse(&it.parameters.0))
+fn ours(opaque: Option<&Opaque>) -> Result<Parameters, String> {
+    let Some(ours) = opaque.filter(|opaque| opaque.driver == DRIVER) else {
+        return Ok(Parameters::default());
+    };
+    let given = serde_json::from_str(ours.parameters.get());
+    Parameters::parse(&given.map_err(|why| format!("parameters cannot be read: {why}"))?)
 }
 
 #[cfg(test)]
@@ -112,17 +113,27 @@ pub mod tests {
     use crate::parameters::{API_VERSION, KIND};
 
     /// Each device is `REQUEST POOL NAME`.
-    pub fn claim(name: &str, devices: &[&str], config: &[Value]) -> ResourceClaim {
+    pub fn claim(name: &str, devices: &[&str], config: &[Value]) -> Claim {
+        serde_json::from_value(written(name, devices, config)).unwrap()
+    }
+
+    /// The claim `x`, which has one device.
+    pub fn changed(change: impl Fn(&mut Value)) -> Claim {
+        let mut claim = written("x", &["r a g0"], &[]);
+        change(&mut claim);
+        serde_json::from_value(claim).unwrap()
+    }
+
+    fn written(name: &str, devices: &[&str], config: &[Value]) -> Value {
         let results = Vec::from_iter(devices.iter().map(|device| {
             let words = Vec::from_iter(device.split(' '));
             json!({"driver": DRIVER, "request": words[0], "pool": words[1], "device": words[2]})
         }));
-        let claim = json!({
+        json!({
             "metadata": {"namespace": "team", "name": name, "uid": format!("uid-of-{name}")},
             "spec": {},
             "status": {"allocation": {"devices": {"results": results, "config": config}}},
-        });
-        serde_json::from_value(claim).unwrap()
+        })
     }
 
     pub fn offload(source: &str, requests: &[&str], size: &str) -> Value {
@@ -151,6 +162,15 @@ pub mod tests {
         assert!(names[0] != names[1] && names[0] != names[2]);
     }
 
+    /// A release that made another key of the same claim would end every running pod's lease.
+    #[test]
+    fn a_key_is_the_same_in_every_release() {
+        let order =
+            order("x", &["r b g2", "r a g1-1g-0", "r a g3"], &[offload("FromClaim", &[], "1Gi")]);
+        let hash = blake3::hash(b"uid-of-x\xff1073741824\xffg3\xffg1-1g-0\xffg2\xff").to_hex();
+        assert_eq!((&*order.key, order.lease_name), (&hash[..32], format!("team/x#{hash:.16}")));
+    }
+
     #[test]
     fn a_claim_overrides_its_class_and_must_agree_with_itself() {
         let devices = ["r a g0", "s/t a g1"];
@@ -166,9 +186,9 @@ pub mod tests {
     #[test]
     fn only_our_own_exclusive_devices_are_ordered() {
         let changed = |change: fn(&mut Value)| {
-            let mut claim = json!(claim("x", &["r a g0"], &[]));
-            change(&mut claim["status"]["allocation"]["devices"]["results"][0]);
-            Order::of(&serde_json::from_value(claim).unwrap())
+            Order::of(&changed(|it| {
+                change(&mut it["status"]["allocation"]["devices"]["results"][0])
+            }))
         };
         assert_eq!(changed(|result| result["driver"] = json!("other")), Ok(None));
         assert!(changed(|result| result["adminAccess"] = json!(true)).is_err());

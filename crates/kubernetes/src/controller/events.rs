@@ -1,13 +1,13 @@
 //! What the controller tells a claim's owner.
 
 use k8s_openapi::api::events::v1::Event;
-use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use kube::{Api, Resource, ResourceExt};
 
 use super::{Controller, mirror};
+use crate::claim::Claim;
 use crate::{DRIVER, digest};
 
 /// The API server refuses a longer one.
@@ -24,7 +24,7 @@ pub enum Reason {
 
 impl Controller {
     /// Telling the same again makes no second event. A failure holds nothing else up.
-    pub(super) async fn tell(&self, claim: &ResourceClaim, reason: Reason, note: &str) {
+    pub(super) async fn tell(&self, claim: &Claim, reason: Reason, note: &str) {
         let namespace = claim.namespace().unwrap_or_default();
         let note = &note[..note.floor_char_boundary(LONGEST_NOTE)];
         tracing::info!(namespace, claim = claim.name_any(), ?reason, note);

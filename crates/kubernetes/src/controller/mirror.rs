@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
+use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use kube::api::{DeleteParams, ListParams, PostParams, WatchEvent, WatchParams};
+use futures_util::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use kube::api::{DeleteParams, ListParams, ObjectList, PostParams, WatchEvent, WatchParams};
+use kube::core::Request;
 use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,24 +17,19 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::Failure;
+
 /// All is listed again this often, which also gets past a connection that has died in silence.
 const LONGEST_WATCH: Duration = Duration::from_secs(120);
 const BEFORE_LISTING_AGAIN: Duration = Duration::from_secs(1);
 
 pub trait Object:
-    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize + Send + Sync + 'static
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
 {
 }
 
 impl<K> Object for K where
-    K: Resource<DynamicType = ()>
-        + Clone
-        + Debug
-        + DeserializeOwned
-        + Serialize
-        + Send
-        + Sync
-        + 'static
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
 {
 }
 
@@ -69,8 +66,8 @@ impl<K: Object> Mirror<K> {
     }
 
     /// The objects as they are at this instant.
-    pub async fn read_afresh(&self) -> kube::Result<Vec<Arc<K>>> {
-        Ok(self.api.list(&self.selection).await?.into_iter().map(Arc::new).collect())
+    pub async fn read_afresh(&self) -> Result<Vec<Arc<K>>, Failure> {
+        Ok(list(&self.api, &self.selection).await?.into_iter().map(Arc::new).collect())
     }
 }
 
@@ -85,20 +82,21 @@ async fn follow<K: Object>(
     selection: &ListParams,
     objects: &watch::Sender<Objects<K>>,
     changed: &Notify,
-) -> kube::Result<()> {
-    let list = api.list(selection).await?;
+) -> Result<(), Failure> {
+    let list = list(api, selection).await?;
     let version = list.metadata.resource_version.clone().unwrap_or_default();
     objects.send_replace(Some(list.into_iter().map(|it| (it.uid(), Arc::new(it))).collect()));
     changed.notify_one();
     let field_selector = selection.field_selector.clone();
     let selection = WatchParams { field_selector, ..WatchParams::default() };
-    let mut events = pin!(api.watch(&selection, &version).await?);
-    while let Some(event) = events.next().await {
-        let (uid, object) = match event? {
+    let request = Request::new(api.resource_url()).watch(&selection, &version)?;
+    let (mut events, mut line) = (pin!(answer(api, request).await?), Vec::new());
+    while events.read_until(b'\n', &mut line).await? > 0 {
+        let (uid, object) = match parse::<WatchEvent<K>>(&mem::take(&mut line))? {
             WatchEvent::Added(it) | WatchEvent::Modified(it) => (it.uid(), Some(Arc::new(it))),
             WatchEvent::Deleted(it) => (it.uid(), None),
             WatchEvent::Bookmark(_) => continue,
-            WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
+            WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
         };
         objects.send_modify(|objects| {
             let objects = objects.get_or_insert_default();
@@ -112,9 +110,28 @@ async fn follow<K: Object>(
     Ok(())
 }
 
+async fn list<K: Object>(api: &Api<K>, selection: &ListParams) -> Result<ObjectList<K>, Failure> {
+    let request = Request::new(api.resource_url()).list(selection)?;
+    let mut bytes = Vec::new();
+    pin!(answer(api, request).await?).read_to_end(&mut bytes).await?;
+    Ok(parse(&bytes)?)
+}
+
+async fn answer<K: Object>(
+    api: &Api<K>,
+    request: hyper::Request<Vec<u8>>,
+) -> kube::Result<impl AsyncBufRead> {
+    api.clone().into_client().request_stream(request).await
+}
+
+/// A claim's parameters may hold bytes that are not UTF-8, for which `kube` would refuse the whole answer.
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
+    serde_json::from_str(&String::from_utf8_lossy(bytes))
+}
+
 /// Replaces the version that the object names, or creates one that names none. If the cluster has moved on, nothing
 /// is written: the mirror will catch up, and the next pass decide again.
-pub async fn write<K: Object>(api: &Api<K>, object: &K) -> kube::Result<()> {
+pub async fn write<K: Object + Serialize>(api: &Api<K>, object: &K) -> kube::Result<()> {
     let (how, exists) = (PostParams::default(), object.resource_version().is_some());
     let outcome = if exists {
         api.replace(&object.name_any(), &how, object).await

@@ -20,7 +20,7 @@ use futures_util::{StreamExt, stream};
 use gpupool_pool::{Connection, Method, Reserved, ReservedDevice, Url};
 use gpupool_wire::Token;
 use k8s_openapi::api::core::v1::Secret;
-use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
+use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::{Api, Client};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -28,6 +28,7 @@ use tokio::time::{sleep, timeout};
 use self::election::Election;
 use self::mirror::Mirror;
 use self::plan::Step;
+use crate::claim::Claim;
 use crate::{DRIVER, Failure, grant};
 
 const TOKEN_VARIABLE: &str = "GPUPOOL_TOKEN";
@@ -61,7 +62,7 @@ struct Controller {
 /// What the controller has while it leads.
 struct Term<'a> {
     controller: &'a Controller,
-    claims: Mirror<ResourceClaim>,
+    claims: Mirror<Claim>,
     slices: Mirror<ResourceSlice>,
     secrets: Mirror<Secret>,
     manager: Connection,
@@ -145,7 +146,7 @@ impl Term<'_> {
         };
         let now = Instant::now();
         self.not_before.retain(|_, time| *time > now);
-        let due = |claims: &[Arc<ResourceClaim>]| {
+        let due = |claims: &[Arc<Claim>]| {
             let mut steps = plan::steps(claims, &reserved.leases, &secrets);
             steps.retain(|step| !self.not_before.contains_key(&step.subject()));
             steps.truncate(STEPS_IN_A_PASS);

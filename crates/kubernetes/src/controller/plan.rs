@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use gpupool_pool::{Id, LeaseState, LeaseStatus};
 use k8s_openapi::api::core::v1::Secret;
-use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 
+use crate::claim::Claim;
 use crate::grant::Grant;
 use crate::order::Order;
 
@@ -17,12 +17,12 @@ pub enum Step {
     /// No claim calls for the Secret of this name.
     Forget(String),
     /// The claim cannot be served as it is written.
-    Reject(Arc<ResourceClaim>, String),
+    Reject(Arc<Claim>, String),
     Serve(Case, Action),
 }
 
 pub struct Case {
-    pub claim: Arc<ResourceClaim>,
+    pub claim: Arc<Claim>,
     pub order: Order,
     /// The version of its Secret, if it has one.
     pub secret_version: Option<String>,
@@ -54,11 +54,7 @@ impl Step {
 }
 
 /// Those that take away come first.
-pub fn steps(
-    claims: &[Arc<ResourceClaim>],
-    leases: &[LeaseStatus],
-    secrets: &[Arc<Secret>],
-) -> Vec<Step> {
+pub fn steps(claims: &[Arc<Claim>], leases: &[LeaseStatus], secrets: &[Arc<Secret>]) -> Vec<Step> {
     let mut leases = HashMap::<_, _>::from_iter(leases.iter().map(|it| (it.name.clone(), it)));
     let mut secrets = HashMap::<_, _>::from_iter(secrets.iter().map(|it| (it.name_any(), it)));
     let mut steps = Vec::new();
@@ -95,9 +91,10 @@ fn action(lease: Option<&LeaseStatus>, grant: &Grant) -> Option<Action> {
 #[cfg(test)]
 mod tests {
     use gpupool_pool::{Demand, Waiting};
+    use serde_json::Value;
 
     use super::*;
-    use crate::order::tests::{claim, offload};
+    use crate::order::tests::{changed, claim, offload};
     use crate::plugin::cdi::tests::part;
 
     fn lease(number: u64, name: &str, state: LeaseState) -> LeaseStatus {
@@ -152,7 +149,7 @@ mod tests {
         let grant =
             Grant { lease: Some(leases[0].id), parts: vec![part(&[1], true)], problem: None };
         let secrets = [Arc::new(grant.secret(&order.key))];
-        let kinds = |claim: Option<ResourceClaim>| {
+        let kinds = |claim: Option<Claim>| {
             let steps = steps(claim.map(Arc::new).as_slice(), &leases, &secrets);
             String::from_iter(steps.iter().map(|step| match step {
                 Step::End(_) => "end ",
@@ -161,9 +158,9 @@ mod tests {
                 Step::Serve(..) => "serve",
             }))
         };
-        assert_eq!(kinds(Some(before.clone())), "");
+        assert_eq!(kinds(Some(before)), "");
         assert_eq!(kinds(None), "end forget ");
-        assert_eq!(kinds(Some(ResourceClaim { status: None, ..before })), "end forget ");
+        assert_eq!(kinds(Some(changed(|it| it["status"] = Value::Null))), "end forget ");
         assert_eq!(kinds(Some(claim("x", &["r a g1"], &[]))), "end forget serve");
         let wrong = claim("y", &["r a g0"], &[offload("FromClaim", &[], "plenty")]);
         assert_eq!(kinds(Some(wrong)), "end forget reject");

@@ -31,7 +31,9 @@ pub fn spec(key: &str, parts: &[Part], libraries: &[Libraries; 2]) -> Value {
     let granted = Granted::by_a_pool(parts.into());
     let libraries = &libraries[usize::from(granted.software)];
     // A pod has a network namespace of its own, so no node is near enough for shared memory.
-    let ticket = granted.ticket(&vec![Route::Tcp; parts.len()], TIMEOUT);
+    let mut ticket = granted.ticket(&vec![Route::Tcp; parts.len()], TIMEOUT);
+    // Containers that each name a request may be the ranks of one job.
+    ticket.reaches_hidden_parts = true;
     let preload =
         Vec::from_iter(libraries.preloaded.iter().map(|it| format!("{MOUNT_POINT}/{it}")));
     let device = |(number, uuid)| {

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::future::ready;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,17 +56,19 @@ impl Call {
 pub struct Socket {
     listener: UnixListener,
     path: PathBuf,
+    inode: u64,
 }
 
 impl Socket {
     pub fn bind(path: PathBuf) -> Result<Self, Failure> {
         let _ = fs::remove_file(&path);
         let listener = UnixListener::bind(&path).and_then(|listener| {
-            fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
+            fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+            Ok((listener, fs::metadata(&path)?.ino()))
         });
-        let listener =
+        let (listener, inode) =
             listener.map_err(|why| format!("cannot listen on {}: {why}", path.display()))?;
-        Ok(Self { listener, path })
+        Ok(Self { listener, path, inode })
     }
 
     pub async fn serve(&self, plugin: &Arc<Plugin>) -> Failure {
@@ -88,7 +90,10 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        // A successor may have started before this one stops.
+        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 

@@ -15,7 +15,6 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use gpupool_node::{Error, Installation};
 use gpupool_pool::Part;
-use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, Client, ResourceExt};
 use prost::Message;
 use tokio::time::{sleep, timeout};
@@ -157,7 +156,7 @@ impl Plugin {
 
     /// It comes from the claim as it is now, so a pod is never given the lease of an earlier allocation.
     async fn order(&self, claim: &Claim) -> Result<Order, Failure> {
-        let claims = Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
+        let claims = Api::<crate::claim::Claim>::namespaced(self.client.clone(), &claim.namespace);
         let found = claims.get_opt(&claim.name).await?;
         let found = found.filter(|found| found.uid().as_ref() == Some(&claim.uid));
         let order = Order::of(&found.ok_or("the claim has been deleted or replaced")?)?;
