@@ -1,4 +1,4 @@
-# Each target does its own set-up, given Rust, a C compiler and Python 3.10 or later. See docs/testing.md.
+# Each target does its own set-up, given Rust, C and C++ compilers and Python 3.10 or later. See docs/testing.md.
 
 PYTHON ?= python3
 VENV ?= .venv

@@ -88,7 +88,7 @@ pub fn reserve(ReserveOptions { of, user, slice }: ReserveOptions) -> Result<(),
 
 pub fn unreserve(options: &NodeOptions) -> Result<(), Failure> {
     let node = options.target.client()?.reserve(&options.node, None)?;
-    voice::say(format_args!("{} takes leases from the queue", node.name));
+    voice::say(format_args!("{} is not reserved", node.name));
     Ok(())
 }
 
