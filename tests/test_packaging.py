@@ -139,7 +139,10 @@ def test_the_installed_wheel_runs_the_example_and_uninstalls(wheel, venv, execut
     execute(venv / "pip", "install", "--no-index", "--no-deps", wheel)
     # The new environment borrows NumPy and Numba.
     (site,) = venv.parent.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    lender = sysconfig.get_path("purelib")
+    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({lender!r})")
+    # Numba looks for NVIDIA's compiler only in its own environment.
+    (site / "nvidia").symlink_to(f"{lender}/nvidia")
     program = "import gpupool; print(gpupool.__version__, gpupool.to_device([1, 2, 3])[::-1].to_host())"
     output = execute(venv / "gpupool", "run", "--soft", "--", venv / "python", "-c", program, cwd=scratch).stdout
     assert f"gpupool {output}" == execute(venv / "gpupool", "--version").stdout.strip() + " [3 2 1]\n"

@@ -150,9 +150,9 @@ def test_a_worker_does_not_reach_a_part_of_another_lease(gpupool, tmp_path):
     """The holder of two leases passes them off as the parts of one."""
     with Node(gpupool, tmp_path, "--soft", 2) as node, node.job() as one, node.job() as other:
         leases = [environment_of(job.ask("pid")) for job in (one, other)]
-        # A ticket is its version, the number of its parts, the parts, and seven bytes that both of these share.
+        # A ticket is its version, the number of its parts, the parts, and eight bytes that both of these share.
         (version, first), (_, second) = (lease["GPUPOOL_LEASE"].split(".") for lease in leases)
-        forged = f"{version}.02{first[2:-14]}{second[2:]}"
+        forged = f"{version}.02{first[2:-16]}{second[2:]}"
         with Background(*PUPPET, env=leases[0] | {"GPUPOOL_LEASE": forged}) as forger:
             assert [forger.ask("open"), forger.ask("copy 0 1 0 1")] == [2, DEVICE_UNAVAILABLE]
             assert "does not know as part of this lease" in forger.stderr()
