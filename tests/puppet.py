@@ -106,6 +106,11 @@ class Commands:
                 print(json.dumps("streaming"), flush=True)
         return self.work()
 
+    def load(self, path):
+        with open(path, "rb") as file:
+            output(c_void_p, "cuModuleLoadData", file.read())
+        return "ok"
+
     def spin(self):
         """Launch a kernel that never ends, and wait for it."""
         module = output(c_void_p, "cuModuleLoadData", ENDLESS)

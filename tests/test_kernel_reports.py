@@ -7,6 +7,7 @@ import sys
 
 from harness import PUPPET, Background, Node, answers, descendants, status, wait_until
 
+INVALID_PTX = 218
 PROGRAM = """\
 import numpy as np
 from numba import cuda
@@ -39,9 +40,18 @@ def test_text_and_faults_reach_the_program(run_soft, route, tmp_path):
     result = run_soft(sys.executable, program, route=route, check=False)
     printed, waited = result.stdout.splitlines()
     assert printed == "the sum of 64 is 2016.000000"
-    place = r"in kernel \w*stray\w*, block \[2, 0, 0\], thread \[5, 0, 0\], at \S*program.py:15, PTX line \d+"
+    place = r"in kernel __main__::stray, block \[2, 0, 0\], thread \[5, 0, 0\], at \S*program.py:15, PTX line \d+"
     assert re.search(rf"gpupool: device 0: illegal address {waited.removeprefix('waited ')} {place}", result.stderr)
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in result.stderr.rpartition("Traceback")[2]
+
+
+def test_invalid_ptx_is_explained_once_to_a_program_that_keeps_no_log(run_soft, route, tmp_path):
+    module = tmp_path / "module.ptx"
+    module.write_text(".version 7.0\n.target sm_52\n.address_size 64\n.entry k() { ret }\n")
+    result = run_soft(*PUPPET, "init", f"load {module}", f"load {module}", route=route)
+    assert answers(result) == ["ok", INVALID_PTX, INVALID_PTX]
+    (line,) = result.stderr.splitlines()
+    assert re.fullmatch(r"gpupool: cannot load a module: .*line 4\b.* \(CUDA_ERROR_INVALID_PTX\)", line)
 
 
 def test_ctrl_c_stops_python_in_a_wait_and_frees_the_device(gpupool, execute, tmp_path, route):

@@ -69,6 +69,15 @@ impl JitOptions {
         Ok(read)
     }
 
+    /// Says why a load found an image invalid, if the caller has no log to read that in.
+    pub fn explain(&self, code: CudaError, cause: &str) {
+        let invalid =
+            [CudaError::INVALID_PTX, CudaError::UNSUPPORTED_PTX_VERSION, CudaError::INVALID_IMAGE];
+        if self.error.buffer.is_none() && invalid.contains(&code) && !cause.is_empty() {
+            export::say_once(&format!("cannot load a module: {} ({code})", cause.trim_end()));
+        }
+    }
+
     /// Fills in whichever outputs the caller asked for.
     ///
     /// # Safety

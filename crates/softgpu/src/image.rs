@@ -78,7 +78,7 @@ pub unsafe fn logged<T>(
     outcome.map_err(|rejection| rejection.code)
 }
 
-/// [`logged`], for a call whose options serve only that call.
+/// [`logged`], for a load, whose options serve only that call.
 ///
 /// # Safety
 /// `options` and `values` each hold `count` entries.
@@ -87,5 +87,8 @@ pub unsafe fn logged_once<T>(
     step: impl FnOnce() -> Result<T, Rejection>,
 ) -> CudaResult<T> {
     // SAFETY: the caller's arrays, which outlive this call.
-    unsafe { logged(&[&JitOptions::read(count, options, values)?], step) }
+    let options = unsafe { JitOptions::read(count, options, values) }?;
+    let step = || step().inspect_err(|it| options.explain(it.code, &it.cause));
+    // SAFETY: as above.
+    unsafe { logged(&[&options], step) }
 }

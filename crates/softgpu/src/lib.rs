@@ -35,6 +35,7 @@ mod routine;
 mod share;
 mod shared_event;
 mod stream;
+mod symbol;
 mod system;
 #[cfg(test)]
 mod tests;

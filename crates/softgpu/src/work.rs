@@ -13,6 +13,7 @@ use crate::memory::Retired;
 use crate::pages::pointer;
 use crate::routine::Routine;
 use crate::stream::Stream;
+use crate::symbol::plain_name;
 use crate::transfer::Transfer;
 use crate::words::Word;
 
@@ -153,7 +154,8 @@ impl KernelLaunch {
         let running = pacer.begin(&self.shape, self.resident, multiprocessors);
         let (own, pace) = (stream.clone(), move |usage| running.end(usage, links));
         let done = move |outcome| {
-            if let Err(Failure::Fault(fault)) = outcome {
+            if let Err(Failure::Fault(mut fault)) = outcome {
+                fault.kernel = plain_name(&fault.kernel);
                 if let Some(check) = own.context.driver.check {
                     check.report_fault(&fault, &own.context.driver.memory.read());
                 }

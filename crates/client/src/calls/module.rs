@@ -32,7 +32,12 @@ unsafe fn load(kind: Kind, image: &[u8], options: JitOptions) -> CudaResult<usiz
         settings: options.settings.clone(),
     };
     let part = session.current_part();
-    let attempt = || unsafe { conclude(&part.ask_with_image(image, question)?, &options) };
+    let attempt = || {
+        let compiled = part.ask_with_image(image, question)?;
+        unsafe { conclude(&compiled, &options) }.inspect_err(|&code| {
+            options.explain(code, &String::from_utf8_lossy(&compiled.error_log));
+        })
+    };
     context.as_ref().map_or_else(attempt, |context| {
         session.with_room(Home::Device(context.ordinal), attempt)
     })?;

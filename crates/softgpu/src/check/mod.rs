@@ -35,6 +35,7 @@ use crate::config::Config;
 use crate::context::Context;
 use crate::driver::{Driver, driver};
 use crate::memory::MemoryMap;
+use crate::symbol::plain_name;
 use crate::words::Word;
 use crate::work::Work;
 
@@ -81,21 +82,6 @@ extern "C" fn at_exit() {
     }
 }
 
-/// The scopes and name at the start of a C++ symbol, which Numba's are too. Anything else stays as it is.
-fn plain_name(symbol: &str) -> String {
-    let Some(mangled) = symbol.strip_prefix("_Z") else { return symbol.into() };
-    let (mut rest, mut names) = (mangled.trim_start_matches(['N', 'L']), Vec::new());
-    while let Some((digits, after)) =
-        rest.find(|it: char| !it.is_ascii_digit()).map(|at| rest.split_at(at))
-        && let Some((name, after)) = digits.parse().ok().and_then(|len| after.split_at_checked(len))
-        && (names.is_empty() || mangled.starts_with('N'))
-    {
-        names.push(name);
-        rest = after;
-    }
-    if names.is_empty() { symbol.into() } else { names.join("::") }
-}
-
 impl Checker {
     pub fn start(config: &Config, seed: u64) -> CudaResult<&'static Self> {
         let check = &*Box::leak(Box::new(Self {
@@ -137,7 +123,6 @@ impl Checker {
     }
 
     pub fn report_fault(&self, fault: &Fault, memory: &MemoryMap) {
-        let fault = Fault { kernel: plain_name(&fault.kernel), ..fault.clone() };
         let finding = match (fault.kind, memory.trespass(fault.address, 1)) {
             (FaultKind::IllegalAddress, Some(trespass)) => format!("{trespass}: {fault}"),
             (FaultKind::IllegalAddress, None) => match memory.find(fault.address) {

@@ -37,15 +37,3 @@ fn the_host_orders_only_what_it_submits_after_it_has_seen_an_end() {
     assert!(waiter.follows(&first) && later.follows(&first) && later.follows(&unordered));
     assert!(!unordered.follows(&first) && !first.follows(&waiter) && !later.covers(&first));
 }
-
-#[test]
-fn symbols_lose_their_types() {
-    for (symbol, name) in [
-        ("_ZN8__main__3mixB3v31E5ArrayIxE", "__main__::mix"),
-        ("_Z3add6float4", "add"),
-        ("_Z99short", "_Z99short"),
-        ("saxpy", "saxpy"),
-    ] {
-        assert_eq!(plain_name(symbol), name);
-    }
-}
