@@ -147,6 +147,9 @@ impl Pool {
             spares: change.spares.unwrap_or(old.spares),
         };
         tracing::info!(settings = ?new, "changed the settings");
+        if new.longest_ms != old.longest_ms {
+            self.renew_orders();
+        }
         self.save(Change::Settings(new.clone()));
         self.settings = new;
         self.spares_due = true;

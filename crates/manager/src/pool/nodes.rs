@@ -223,6 +223,15 @@ impl Pool {
         (self.schedule_due, self.spares_due) = (true, true);
     }
 
+    /// Has the nodes with leases take their orders again, without waiting for their polls to end.
+    pub(super) fn renew_orders(&mut self) {
+        self.revision += 1;
+        for (name, node) in self.nodes.iter_mut().filter(|(_, node)| !node.holdings.is_empty()) {
+            node.changed = self.revision;
+            self.news.push(Topic::Node(name.clone()));
+        }
+    }
+
     pub(super) fn lose_silent_nodes(&mut self) {
         let is_silent = |node: &Node| !node.lost && self.now - node.heard > self.timeout;
         let silent = self.nodes.iter().filter(|(_, node)| is_silent(node));

@@ -4,7 +4,7 @@ use gpupool_pool::DeviceState::{Drained, Failed, Free, Leased, Offline, Spare};
 use gpupool_pool::{Cause, Code, HoldingState, NodeState, SettingsChange};
 
 use super::assert_refused;
-use crate::pool::rig::{Rig, TIMEOUT, whole};
+use crate::pool::rig::{Rig, TIMEOUT, caller, whole};
 
 fn set(rig: &mut Rig, change: SettingsChange) {
     rig.pool.change_settings(&SettingsChange { warning_ms: Some(2000), ..change }).unwrap();
@@ -23,6 +23,18 @@ fn the_longest_time_comes_with_a_warning_and_is_passed_to_the_node() {
     assert!(rig.view(&job).warning.unwrap().message.contains("ended in 2 s"));
     rig.pass(100);
     rig.assert_ended(&job, Cause::Expired, "8 s");
+}
+
+#[test]
+fn a_node_with_a_lease_hears_of_a_new_longest_time_at_once() {
+    let mut rig = Rig::new(&[1]);
+    rig.ask("ada", whole(1)).unwrap();
+    let heartbeat = rig.machines[0].heartbeat(true);
+    let beat = rig.pool.heartbeat(&caller("node"), &rig.machines[0].name, heartbeat).unwrap();
+    set(&mut rig, SettingsChange { idle_ms: Some(8000), ..SettingsChange::default() });
+    assert!(!rig.pool.has_news(&beat));
+    set(&mut rig, SettingsChange { longest_ms: Some(8000), ..SettingsChange::default() });
+    assert!(rig.pool.has_news(&beat));
 }
 
 #[test]
