@@ -107,8 +107,7 @@ class Commands:
         return self.work()
 
     def load(self, path):
-        with open(path, "rb") as file:
-            output(c_void_p, "cuModuleLoadData", file.read())
+        output(c_void_p, "cuModuleLoad", os.fsencode(path))
         return "ok"
 
     def spin(self):
