@@ -50,7 +50,8 @@ def test_invalid_ptx_is_explained_once_to_a_program_that_keeps_no_log(run_soft, 
     module.write_text(".version 7.0\n.target sm_52\n.address_size 64\n.entry k() { ret }\n")
     result = run_soft(*PUPPET, "init", f"load {module}", f"load {module}", route=route)
     assert answers(result) == ["ok", INVALID_PTX, INVALID_PTX]
-    (line,) = result.stderr.splitlines()
+    lent, line = result.stderr.splitlines()
+    assert lent.startswith("gpupool: using software devices: ")
     assert re.fullmatch(r"gpupool: cannot load a module: .*line 4\b.* \(CUDA_ERROR_INVALID_PTX\)", line)
 
 
